@@ -1,0 +1,1 @@
+"""Ready-made agents, built on the bus's public names."""

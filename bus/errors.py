@@ -1,0 +1,96 @@
+"""Every error the bus raises. A `code` is stable; a message is for people."""
+
+from typing import ClassVar
+from uuid import UUID
+
+
+class BusError(Exception):
+    """The base of every error here. `agent` and `task_id` say where it happened."""
+
+    default_code: ClassVar[str] = "error"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        agent: str | None = None,
+        task_id: UUID | str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.default_code
+        self.agent = agent
+        self.task_id = None if task_id is None else str(task_id)
+
+    def __str__(self) -> str:
+        place = [f"agent {self.agent}"] if self.agent else []
+        place += [f"task {self.task_id}"] if self.task_id else []
+        return f"{self.message} ({', '.join(place)})" if place else self.message
+
+
+class InvalidMessage(BusError, ValueError):
+    """A message, value or argument that the bus cannot carry. Nothing was sent."""
+
+    default_code = "invalid_message"
+
+
+class SetupError(BusError):
+    """A setting, ledger or broker that cannot work until someone changes it."""
+
+    default_code = "setup"
+
+
+class NoRoute(BusError):
+    """No agent matches the target. Nothing ran."""
+
+    default_code = "no_route"
+
+
+class Refused(BusError):
+    """The work was turned down, and none of it ran. `code` names the rule."""
+
+    default_code = "refused"
+
+
+class Unreachable(BusError):
+    """The broker or the ledger did not answer in time.
+
+    `may_arrive` is false only when the message is certain never to be delivered.
+    """
+
+    default_code = "unreachable"
+    may_arrive: bool = False
+
+
+class UnknownTask(BusError):
+    """No task has this id, or it is no longer kept."""
+
+    default_code = "unknown_task"
+
+
+class Conflict(BusError):
+    """A key or a step name was used again for something else."""
+
+    default_code = "conflict"
+
+
+class TaskFailed(BusError):
+    """A handler or a step raised. `__cause__` leads down to the first failure."""
+
+    default_code = "task_failed"
+    error_type: str | None = None
+
+
+class TaskCanceled(BusError):
+    """The task was canceled. `unconfirmed` means that its agent has not said so yet."""
+
+    default_code = "canceled"
+    unconfirmed: bool = False
+
+
+class DeadlineExceeded(BusError, TimeoutError):
+    """Time ran out. `unconfirmed` means that the agent has not said so yet."""
+
+    default_code = "deadline_exceeded"
+    unconfirmed: bool = False

@@ -1,0 +1,1 @@
+"""A participant's memory: one set of SQL over thin drivers."""

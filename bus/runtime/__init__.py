@@ -1,0 +1,1 @@
+"""The running parts: connections, agents, tasks and handles."""

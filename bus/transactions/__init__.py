@@ -1,0 +1,1 @@
+"""Each function here is one ledger transaction: message in, state change, messages out."""

@@ -1,0 +1,1 @@
+"""Moving bytes: one narrow interface, over RabbitMQ or in memory."""
