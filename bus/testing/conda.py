@@ -235,12 +235,13 @@ class PrivateServer(ABC):
         """Pick the lines that say why the server did not start."""
 
     def _start_alone(self) -> None:
-        if self.running:
+        if server := self._process("server"):
             if (port := self._recall("port")) != self.port:
                 raise SetupError(f"{self._title} is already up on port {port}: stop it first")
-            self._await("server", self._answers)
-            return
-        self.kill()  # A crash may have left side processes behind.
+            server.send(signal.SIGCONT)  # A fault test may have frozen it.
+            if _wait(lambda: not server.alive or self._answers(), STOP_SECONDS) and server.alive:
+                return
+        self.kill()  # A server that does not answer, or the side processes of one that crashed.
         if problem := _bind_problem(self.port):
             raise SetupError(
                 f"cannot listen on port {self.port} ({problem}): free it or choose another port"

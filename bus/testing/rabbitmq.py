@@ -19,6 +19,10 @@ _ERLANG_FLAGS = (
 )
 
 
+def wanted_version() -> str:
+    return os.environ.get("BUS_TEST_RABBITMQ") or DEFAULT_VERSION
+
+
 class PrivateBroker(PrivateServer):
     """RabbitMQ on loopback, with its state in `folder`. `config` is extra rabbitmq.conf text."""
 
@@ -35,7 +39,7 @@ class PrivateBroker(PrivateServer):
     ) -> None:
         super().__init__(folder, port=port)
         self.config = config
-        self.version = version or os.environ.get("BUS_TEST_RABBITMQ") or DEFAULT_VERSION
+        self.version = version or wanted_version()
 
     @property
     def url(self) -> str:
