@@ -89,7 +89,7 @@ class TaskCanceled(BusError):
     unconfirmed: bool = False
 
 
-class DeadlineExceeded(BusError, TimeoutError):
+class DeadlineExceeded(BusError):
     """Time ran out. `unconfirmed` means that the agent has not said so yet."""
 
     default_code = "deadline_exceeded"

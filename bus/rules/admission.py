@@ -1,0 +1,121 @@
+"""Whether a new task may open in its tree."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+from uuid import UUID
+
+from bus.errors import Refused
+from bus.wire.context import Failure, Hop, Limits
+
+TREE_DEFAULTS = Limits(turns=1000, depth=8, visits=1)
+_NO_LIMITS = Limits()
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What one task and all beneath it have used. The task itself is the first turn."""
+
+    turns: int = 1
+    open_tasks: int = 1
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Admission:
+    kind: Literal["opened", "wait", "discard", "refusal"]
+    refusal: Failure | None = None
+    full: UUID | None = None  # With `wait`: the task whose open places are all taken.
+
+
+def admit(
+    chain: Sequence[Hop],
+    spent: Mapping[UUID, Spent],
+    *,
+    stopped_above: bool = False,
+    stuck: Collection[UUID] = (),
+) -> Admission:
+    """Judge the last hop against the budget of every hop above it.
+
+    `stuck` names the tasks beneath which no open place will ever come free.
+    """
+    *above, new = chain
+    if stopped_above:
+        return Admission("discard", _refusal("stopped", "the tree has already ended"))
+    if refusal := shape_refusal(chain) or token_refusal(above, spent):
+        return Admission("refusal", refusal)
+    for hop in above:
+        turns = hop.budget.turns
+        if turns is not None and spent.get(hop.task, Spent()).turns >= turns:
+            why = f"{new.agent} cannot be asked: all {turns} turns are spent"
+            return Admission("refusal", _over("turns", why, hop))
+    for hop in above:
+        places = hop.budget.open_tasks
+        if places is not None and spent.get(hop.task, Spent()).open_tasks >= places:
+            if hop.task not in stuck:
+                return Admission("wait", full=hop.task)
+            why = f"all {places} open tasks are waiting to open another, so none would ever end"
+            return Admission("refusal", _over("open_tasks", why, hop))
+    return Admission("opened")
+
+
+def shape_refusal(chain: Sequence[Hop]) -> Failure | None:
+    """Loops and depth, which need no count from the keeper."""
+    names = [hop.agent for hop in chain]
+    path = " -> ".join(names)
+    for level, hop in enumerate(chain[:-1]):
+        visits, depth = hop.budget.visits, hop.budget.depth
+        if visits is not None and names[level:].count(names[-1]) > visits:
+            return _over("visits", f"{path} is a loop", hop, code="loop")
+        if depth is not None and len(chain) - level > depth:
+            return _over("depth", f"{path} goes past the depth of {depth}", hop)
+    return None
+
+
+def token_refusal(chain: Sequence[Hop], spent: Mapping[UUID, Spent]) -> Failure | None:
+    for hop in chain:
+        limit, used = hop.budget.tokens, spent.get(hop.task, Spent()).tokens
+        if limit is not None and used >= limit:
+            return _over("tokens", f"{used:,} tokens are spent, of {limit:,}", hop)
+    return None
+
+
+def is_stuck(open_tasks: Mapping[UUID, UUID | None], asking: Collection[UUID]) -> bool:
+    """Whether every open task (given with its parent) waits on a child or for a place."""
+    parents = set(open_tasks.values())
+    return all(task in parents or task in asking for task in open_tasks)
+
+
+def capped(chain: Sequence[Hop], *limits: str) -> list[Hop]:
+    """The hops that set any of these limits, and so need a count."""
+    return [hop for hop in chain if any(getattr(hop.budget, name) for name in limits)]
+
+
+def granted(asked: Limits, ceiling: Limits | None, *, root: bool) -> Limits:
+    """A task's own budget: what was asked, a root's defaults, and never more than the ceiling."""
+    if ceiling is None and not root:
+        return asked
+    if ceiling is None and asked == _NO_LIMITS:
+        return TREE_DEFAULTS
+    values = {}
+    for name in Limits.model_fields:
+        wanted = getattr(asked, name) or (getattr(TREE_DEFAULTS, name) if root else None)
+        values[name] = min(filter(None, (wanted, getattr(ceiling, name, None))), default=None)
+    return Limits(**values)
+
+
+def tightest(chain: Sequence[Hop]) -> Limits:
+    """The lowest of each limit along a chain."""
+    result = _NO_LIMITS
+    for hop in chain:
+        result = granted(result, hop.budget, root=False)
+    return result
+
+
+def _over(limit: str, why: str, hop: Hop, code: str | None = None) -> Failure:
+    fix = f"raise Budget({limit}=) on the call to {hop.agent}, and on that Agent if it sets one"
+    return _refusal(code or limit, f"{why}; {fix}")
+
+
+def _refusal(code: str, message: str) -> Failure:
+    return Failure(code=code, message=message, type=Refused.__name__)

@@ -1,0 +1,35 @@
+"""Ids that come out the same in every process and on every replay."""
+
+from uuid import UUID, uuid4, uuid5
+
+import orjson
+
+from bus.wire.codec import digest
+from bus.wire.payloads import ExecutionRequest
+
+NAMESPACE = UUID("5d1b3c0e-7a54-4f0b-9a37-6275732d7631")
+
+
+def derive(*parts: str | int) -> UUID:
+    return uuid5(NAMESPACE, orjson.dumps(parts).decode())
+
+
+def root_id(team: str, caller: str, key: str | None) -> UUID:
+    return uuid4() if key is None else derive("root", team, caller, key)
+
+
+def child_id(parent: UUID, parents_caller: str, identity: str) -> UUID:
+    """Two senders may use one id, so the parent is known by its id and its caller."""
+    return derive("child", str(parent), parents_caller, identity)
+
+
+def task_ref(task_id: UUID | str, caller: str) -> str:
+    """A task's key in its agent's ledger: an id is a duplicate only from the same sender."""
+    return f"{task_id}/{digest(caller)[:12]}"
+
+
+def fingerprint(request: ExecutionRequest, data: object, phase: str | None) -> str:
+    """What must match for a repeated id to be the same task."""
+    # An artifact built again on replay has a new id and time, and the same content.
+    artifacts = [(a.kind, a.path, a.content, a.checksum) for a in request.input_artifacts]
+    return digest(request.command, data, artifacts, request.expectations, phase)

@@ -1,0 +1,106 @@
+"""Who a target means, which handler a topic reaches, and which queue a message belongs in."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from uuid import UUID
+
+from bus.errors import NoRoute
+from bus.wire.envelope import AgentMessage, MessageType
+from bus.wire.notes import Receipt
+from bus.wire.payloads import ControlSignal, ExecutionRequest, ExecutionResult, Signal
+from bus.wire.topology import Lane
+
+_LISTED = 12
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    """An agent as the directory knows it. `status` is serving, full or offline."""
+
+    name: str
+    description: str
+    roles: tuple[str, ...]
+    skills: tuple[str, ...]
+    live: bool
+    status: str
+    replicas: int
+    standby: int
+    running: int
+    waiting: int
+    last_seen: float
+
+
+def is_selector(target: str) -> bool:
+    return target.lower().startswith(("role:", "skill:"))
+
+
+def select(
+    selector: str, agents: Sequence[AgentInfo], task_id: UUID, chain: Collection[str] = ()
+) -> str | None:
+    """Prefer agents outside the chain, and live ones among those; spread by the task's id."""
+    matches = [agent for agent in agents if selector.lower() in _selectors(agent)]
+    fresh = [agent for agent in matches if agent.name not in chain] or matches
+    names = sorted(agent.name for agent in [a for a in fresh if a.live] or fresh)
+    return names[task_id.int % len(names)] if names else None
+
+
+def no_route(target: str, team: str, agents: Sequence[AgentInfo]) -> NoRoute:
+    if is_selector(target):
+        known = sorted({selector for agent in agents for selector in _selectors(agent)})
+    else:
+        known = sorted(agent.name for agent in agents)
+    if close := get_close_matches(target.lower(), known, n=1):
+        hint = f"did you mean {close[0]!r}?"
+    elif known:
+        hint = f"it has {', '.join(known[:_LISTED])}" + (", …" if known[_LISTED:] else "")
+    else:
+        hint = "start the agent once with `bus run`, and check BUS_URL and BUS_TEAM"
+    return NoRoute(f"no agent in team {team!r} matches {target[:80]!r}; {hint}")
+
+
+def topic_matches(pattern: str, topic: str) -> bool:
+    """As a topic exchange does: `*` is one word, and `#` any number of them."""
+    words = topic.split(".") if topic else []
+    reached = {0}
+    for part in pattern.split("."):
+        if part == "#":
+            reached = set(range(min(reached), len(words) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(words) and part in ("*", words[at])}
+        if not reached:
+            return False
+    return len(words) in reached
+
+
+def wants_reply(message: AgentMessage) -> bool:
+    return message.msg_type in (MessageType.REQUEST, MessageType.FORWARD)
+
+
+def lane_of(message: AgentMessage) -> Lane:
+    payload = message.payload
+    if message.msg_type is MessageType.PUBLISH or message.topic is not None:
+        return "inbox"
+    if isinstance(payload, ExecutionRequest) and wants_reply(message):
+        return "tasks"
+    is_result = isinstance(payload, ExecutionResult) and message.msg_type is MessageType.RESPONSE
+    is_cancel = isinstance(payload, ControlSignal) and payload.signal is Signal.CANCEL
+    is_note = message.bus is not None and not isinstance(message.bus, Receipt)
+    return "mail" if (is_result or is_cancel or is_note) and subject_of(message) else "inbox"
+
+
+def subject_of(message: AgentMessage) -> UUID | None:
+    """The task that a result, update or control is about."""
+    if message.correlation_id:
+        return message.correlation_id
+    for receiver in message.receivers:
+        try:
+            return UUID(receiver.task_id or "")
+        except ValueError:
+            continue
+    return None
+
+
+def _selectors(agent: AgentInfo) -> list[str]:
+    roles = [f"role:{role}" for role in agent.roles]
+    return [selector.lower() for selector in roles + [f"skill:{s}" for s in agent.skills]]

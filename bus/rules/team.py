@@ -1,0 +1,86 @@
+"""The directory as a fold over cards: who exists, who is alive, and whose ledger serves."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from bus.rules.routing import AgentInfo
+from bus.wire.cards import Card
+
+MISSED_HEARTBEATS = 3
+_KEPT_PROCESSES = 256
+
+
+@dataclass
+class Member:
+    """`owner` is the newest card from the ledger that holds the highest epoch."""
+
+    owner: Card
+    processes: dict[str, tuple[Card, float]] = field(default_factory=dict)
+
+    def hear(self, card: Card, at: float, *, vouched: bool = False) -> None:
+        """Of two ledgers that claim one epoch the first wins, and a roster knows which that was."""
+        known = self.processes.get(card.process)
+        if known is None or card.at >= known[0].at:
+            self.processes[card.process] = card, max(at, known[1]) if known else at
+        if card.epoch == self.owner.epoch:
+            same_ledger = card.ledger == self.owner.ledger
+            if (card.at >= self.owner.at or not vouched) if same_ledger else vouched:
+                self.owner = card
+        elif card.epoch > self.owner.epoch:
+            self.owner = card
+        if len(self.processes) > _KEPT_PROCESSES:
+            del self.processes[min(self.processes, key=lambda key: self.processes[key][1])]
+
+    def live(self, now: float) -> Iterator[Card]:
+        for card, heard in self.processes.values():
+            if card.status != "left" and now - heard < MISSED_HEARTBEATS * card.heartbeat:
+                yield card
+
+    def serving(self, now: float) -> list[Card]:
+        return [card for card in self.live(now) if self.owns(card.ledger, card.epoch)]
+
+    def owns(self, ledger: str, epoch: int) -> bool:
+        return epoch > 0 and (ledger, epoch) == (self.owner.ledger, self.owner.epoch)
+
+    def last_heard(self) -> float:
+        heard = [at for card, at in self.processes.values() if self.owns(card.ledger, card.epoch)]
+        return max(heard, default=self.owner.at.timestamp())
+
+    def info(self, now: float) -> AgentInfo:
+        serving = self.serving(now)
+        full = all(card.status == "full" for card in serving)
+        return AgentInfo(
+            name=self.owner.name,
+            description=self.owner.description,
+            roles=self.owner.roles,
+            skills=self.owner.skills,
+            live=bool(serving),
+            status="offline" if not serving else "full" if full else "serving",
+            replicas=len(serving),
+            standby=sum(card.status == "standby" for card in self.live(now)),
+            running=sum(card.running for card in serving),
+            waiting=sum(card.waiting for card in serving),
+            last_seen=self.last_heard(),
+        )
+
+
+def epoch_to_serve(
+    member: Member | None,
+    ledger: str,
+    stored_epoch: int,
+    now: float,
+    watched_since: float,
+    takeover: float,
+) -> int | None:
+    """The epoch with which a ledger may serve an agent, or `None` while it must stand by.
+
+    Silence counts only from `watched_since`: a process that was cut off has heard nothing.
+    """
+    if member is None or stored_epoch > member.owner.epoch:
+        return max(stored_epoch, 1)
+    owner = member.owner
+    if owner.ledger == ledger or owner.epoch == 0:
+        return max(owner.epoch, 1)
+    left_nothing = owner.status == "left" and owner.open == 0 and not member.serving(now)
+    silent = now - max(member.last_heard(), watched_since) >= takeover
+    return owner.epoch + 1 if left_nothing or silent else None

@@ -1,0 +1,141 @@
+"""Where to connect, and every interval and limit: from arguments, else the environment."""
+
+import math
+import os
+from dataclasses import dataclass, field, fields
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import unquote, urlsplit
+
+from bus.errors import SetupError
+from bus.wire.codec import MAX_BYTES, MAX_DEPTH
+from bus.wire.names import checked_name
+
+LOCAL_URL = "amqp://guest:guest@127.0.0.1:5672/"
+MEMORY = "memory://"
+_PORTS = {"amqp": 5672, "amqps": 5671}
+_DAY = 86_400
+# The smallest broker limit is 16 MiB; pydantic cannot write much deeper than 250 levels.
+_CEILINGS = {"message_bytes": 15 * 1024 * 1024, "message_depth": 200, "heartbeat": 3600}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """Times are in seconds."""
+
+    heartbeat: float = 5  # Between signs of life; three missed ones mean dead.
+    timeout: float = 10  # For connecting, and for the broker to confirm a send.
+    grace: float = 2  # For a callee to confirm a cancel or a deadline.
+    drain: float = 10  # For running work to finish when an agent stops.
+    takeover: float = 60  # Of silence from an agent's ledger before another takes over.
+    deadline: float = _DAY  # Of a root task that names none.
+    retention: float = 7 * _DAY  # Of a task's record, after its deadline.
+    waiting_tasks: int = 10_000  # Per agent and process; beyond it no task is taken.
+    message_bytes: int = MAX_BYTES
+    message_depth: int = MAX_DEPTH
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            ceiling = _CEILINGS.get(name, 3650 * _DAY)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not is_number or not (0 < value <= ceiling or (name == "drain" and value == 0)):
+                raise SetupError(f"tuning {name} must be a number above 0, up to {ceiling:,}")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From `heartbeat=1,drain=30`."""
+        known = {setting.name: setting.type for setting in fields(cls)}
+        values: dict[str, Any] = {}
+        for pair in filter(str.strip, text.split(",")):
+            name, _, number = (part.strip().lower() for part in pair.partition("="))
+            if name not in known:
+                raise SetupError(f"unknown tuning {name!r}; use any of {', '.join(known)}")
+            try:
+                values[name] = int(number) if known[name] is int else float(number)
+            except ValueError:
+                values[name] = math.nan
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Settings:
+    urls: tuple[str, ...] = field(repr=False)
+    team: str
+    ledger: str = field(repr=False)
+    tuning: Tuning
+
+    @classmethod
+    def resolve(
+        cls,
+        url: str | None = None,
+        team: str | None = None,
+        ledger: str | os.PathLike[str] | None = None,
+        tuning: Tuning | None = None,
+    ) -> Self:
+        urls = _split_urls(url or _variable("BUS_URL") or LOCAL_URL)
+        return cls(
+            urls=urls,
+            team=checked_name(team or _variable("BUS_TEAM") or "default", "team"),
+            ledger=os.fspath(ledger or _variable("BUS_LEDGER") or _default_ledger(urls)),
+            tuning=tuning or Tuning.parse(_variable("BUS_TUNING")),
+        )
+
+    @property
+    def in_memory(self) -> bool:
+        return self.urls[0].startswith(MEMORY)
+
+
+def state_folder() -> Path:
+    from platformdirs import user_state_path
+
+    return user_state_path("agent-bus")
+
+
+def broker_label(url: str) -> str:
+    """A URL without its password, safe for logs and errors."""
+    parts = urlsplit(url)
+    user = f"{parts.username}@" if parts.username else ""
+    return f"{parts.scheme}://{user}{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _split_urls(text: str) -> tuple[str, ...]:
+    urls: list[str] = []
+    for part in text.strip().strip(",").split(","):
+        if "://" in part or not urls:
+            scheme, mark, rest = part.strip().partition("://")
+            urls.append(scheme.lower() + mark + rest)
+        else:  # The comma was inside a password.
+            urls[-1] += f",{part}"
+    if not (len(urls) == 1 and urls[0].startswith(MEMORY)):
+        for url in urls:
+            _identity(url)
+    return tuple(urls)
+
+
+def _identity(url: str) -> str:
+    """One text for one broker and vhost, however its URL was spelt."""
+    try:
+        parts = urlsplit(url)
+        if parts.hostname and "@" not in parts.path + parts.fragment:
+            host = parts.hostname.replace("localhost", "127.0.0.1")
+            default_port = _PORTS[parts.scheme]
+            return f"{host}:{parts.port or default_port}/{unquote(parts.path[1:]) or '/'}"
+    except (ValueError, KeyError):
+        pass
+    # The URL is left out: in a broken one, any part might be the password.
+    raise SetupError(
+        "the broker URL is not valid; write amqp://USER:PASSWORD@HOST:5672/VHOST (or amqps://, "
+        "or memory:// alone), and percent-encode any / ? # @ in the password"
+    )
+
+
+def _default_ledger(urls: tuple[str, ...]) -> str:
+    if urls[0].startswith(MEMORY):
+        return MEMORY
+    broker = sha256(" ".join(sorted(map(_identity, urls))).encode()).hexdigest()[:12]
+    return str(state_folder() / "ledgers" / broker)

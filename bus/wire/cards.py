@@ -1,0 +1,42 @@
+"""What the directory stream carries."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from bus.wire.context import Name
+from bus.wire.fields import Count, Model, Timestamp
+
+
+class Card(Model):
+    """One process of one agent. Sent before it consumes, and again at each heartbeat."""
+
+    v: Literal[1] = 1
+    kind: Literal["card"] = "card"
+    name: Name
+    process: str = ""
+    at: Timestamp
+    heartbeat: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 5.0
+    status: Literal["serving", "full", "standby", "left"] = "serving"
+    description: str = ""
+    roles: tuple[str, ...] = ()
+    skills: tuple[str, ...] = ()
+    topics: tuple[str, ...] = ()
+    ledger: str = ""
+    epoch: Count = 1  # 0 while the process stands by.
+    running: Count = 0
+    waiting: Count = 0
+    open: Count = 0  # On leaving: the open tasks and unsent messages in its ledger.
+
+
+class Roster(Model):
+    """Every card that one reader knows, so that a newcomer need only read the stream's end."""
+
+    v: Literal[1] = 1
+    kind: Literal["roster"] = "roster"
+    cards: tuple[Card, ...]
+
+
+DIRECTORY_ENTRY: TypeAdapter[Card | Roster] = TypeAdapter(
+    Annotated[Card | Roster, Field(discriminator="kind")], config={"defer_build": True}
+)

@@ -1,0 +1,143 @@
+"""JSON in and out, refusing what would not come back the same."""
+
+import math
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any
+
+import orjson
+from pydantic import BaseModel, ValidationError
+
+from bus.errors import InvalidMessage
+
+MAX_BYTES = 8 * 1024 * 1024
+MAX_DEPTH = 100
+_BOM = b"\xef\xbb\xbf"
+
+
+def parse(body: bytes, max_bytes: int = MAX_BYTES, max_depth: int = MAX_DEPTH) -> Any:
+    """Read a JSON document that keeps to the limits."""
+    _check_size(body, max_bytes)
+    try:
+        document = orjson.loads(body.removeprefix(_BOM))
+    except orjson.JSONDecodeError as error:
+        if "depth" in error.msg or "recursion" in error.msg:
+            raise _too_deep(max_depth) from None
+        raise InvalidMessage(f"the body is not JSON: {error}", code="malformed") from None
+    if _brackets(body) > max_depth:
+        _check_depth(document, max_depth)
+    return document
+
+
+def check_limits(body: bytes, max_bytes: int, max_depth: int) -> None:
+    """Refuse outgoing JSON that its receiver would refuse."""
+    _check_size(body, max_bytes)
+    if _brackets(body) > max_depth:
+        parse(body, max_bytes, max_depth)
+
+
+def dump(value: object) -> bytes:
+    """Write a JSON value. Models, dataclasses, dates, UUIDs and enums count as their JSON."""
+    try:
+        text = orjson.dumps(value, default=_model_as_json)
+    except TypeError as error:
+        if "Recursion" in str(error):
+            raise _too_deep(MAX_DEPTH) from None
+        raise _not_json(str(error)) from None
+    # orjson writes NaN as null, which would change the value without a word.
+    if b"null" in text and any(
+        isinstance(item, float) and not math.isfinite(item)
+        for level in _levels(value)
+        for item in level
+    ):
+        raise _not_json("it holds NaN or an infinity")
+    return text
+
+
+def plain(value: object) -> Any:
+    """The value as a receiver will see it."""
+    return orjson.loads(dump(value))
+
+
+def digest(*parts: object) -> str:
+    """A short fingerprint of some values. Anything that is not JSON counts as null."""
+    options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS
+    try:
+        text = orjson.dumps(parts, default=_model_or_nothing, option=options)
+    except TypeError:  # An integer past 64 bits, a lone surrogate, a cycle.
+        text = " ".join(map(digest, parts)).encode() if len(parts) > 1 else b"[null]"
+    return sha256(text).hexdigest()[:32]
+
+
+def explain(error: ValidationError) -> str:
+    """The first fault on one line, without the input, which may be huge or secret."""
+    first, *others = error.errors(include_input=False, include_url=False)
+    place = ".".join(str(part) for part in first["loc"])
+    reason = first["msg"].removeprefix("Value error, ")
+    more = f" (and {len(others)} more)" if others else ""
+    return clip(f"{place}: {reason}" if place else reason, 500) + more
+
+
+def clip(text: str, limit: int) -> str:
+    """Text cut to a length and made safe to encode."""
+    short = text if len(text) <= limit else text[: limit - 1] + "…"
+    return short if short.isascii() else short.encode(errors="replace").decode()
+
+
+def _check_size(body: bytes, max_bytes: int) -> None:
+    if len(body) > max_bytes:
+        raise InvalidMessage(
+            f"the message is too large: {len(body):,} bytes, and the limit is {max_bytes:,}; "
+            "store the content elsewhere and send its address",
+            code="too_large",
+        )
+
+
+def _brackets(body: bytes) -> int:
+    """An upper bound on nesting that spares most messages the walk."""
+    return body.count(b"[") + body.count(b"{")
+
+
+def _check_depth(document: object, max_depth: int) -> None:
+    for depth, level in enumerate(_levels(document)):
+        if depth == max_depth and any(isinstance(item, dict | list) for item in level):
+            raise _too_deep(max_depth)
+
+
+def _levels(value: object) -> Iterator[list[object]]:
+    level = [value]
+    while level:
+        yield level
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                below.extend(item.values())
+            elif isinstance(item, list | tuple):
+                below.extend(item)
+            elif isinstance(item, BaseModel):
+                below.append(item.model_dump())
+        level = below
+
+
+def _model_as_json(value: object) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True)
+    raise TypeError
+
+
+def _model_or_nothing(value: object) -> Any:
+    return _model_as_json(value) if isinstance(value, BaseModel) else None
+
+
+def _too_deep(max_depth: int) -> InvalidMessage:
+    return InvalidMessage(
+        f"the message is nested too deep: the limit is {max_depth} levels; flatten it",
+        code="too_deep",
+    )
+
+
+def _not_json(why: str) -> InvalidMessage:
+    return InvalidMessage(
+        f"the value is not JSON ({why}); use text, numbers, lists, dicts or a pydantic model",
+        code="not_json",
+    )

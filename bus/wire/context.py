@@ -1,0 +1,104 @@
+"""What a task knows of its place in a tree, and what it reports back."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+from uuid import UUID
+
+from pydantic import Field, StrictBool, ValidationError, field_validator
+
+from bus.errors import InvalidMessage
+from bus.wire.codec import explain
+from bus.wire.fields import Count, Model
+
+Positive = Annotated[Count, Field(ge=1)]
+Name = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
+Label = Annotated[str, Field(max_length=1000)]
+
+
+class State(StrEnum):
+    SUBMITTED = "submitted"
+    WORKING = "working"
+    INPUT_REQUIRED = "input-required"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELED = "canceled"
+    REJECTED = "rejected"
+
+
+class Limits(Model):
+    """Caps on a task and all beneath it, as they travel. `None` sets no cap of its own."""
+
+    turns: Positive | None = None
+    tokens: Positive | None = None
+    open_tasks: Positive | None = None
+    depth: Positive | None = None
+    visits: Positive | None = None
+
+
+class Budget(Limits, extra="forbid"):
+    """Caps on a task and all beneath it.
+
+    turns       tasks in all, this one included (a tree's default: 1,000)
+    tokens      tokens reported through `task.report_usage`
+    open_tasks  tasks open at once, this one included
+    depth       tasks in one chain, from this one down (a tree's default: 8)
+    visits      times one agent may appear in a chain (a tree's default: 1)
+    """
+
+    def __init__(self, **limits: int | None) -> None:
+        try:
+            super().__init__(**limits)
+        except ValidationError as error:
+            known = ", ".join(Limits.model_fields)
+            raise InvalidMessage(f"budget {explain(error)}; a budget has {known}") from None
+
+
+class Origin(Model):
+    """Where a tree of tasks began. The bus sets `agent` to the root's caller."""
+
+    agent: str = ""
+    conversation: Label | None = None
+    person: Label | None = None
+    display_name: Label | None = None
+    one_to_one: StrictBool | None = None
+
+
+class Hop(Model):
+    """One task on the way from the root down."""
+
+    task: UUID
+    agent: Name
+    budget: Limits = Field(default_factory=Limits)
+    detached: StrictBool = False
+
+
+class Button(Model):
+    id: Annotated[str, Field(min_length=1, max_length=200)]
+    label: Label
+
+
+class Prompt(Model):
+    """An open question. With no buttons, it takes free text."""
+
+    id: UUID
+    question: Annotated[str, Field(max_length=20_000)]
+    buttons: Annotated[tuple[Button, ...], Field(max_length=50)] = ()
+    agent: str
+    task_id: UUID
+
+    @field_validator("buttons")
+    @classmethod
+    def _distinct(cls, buttons: tuple[Button, ...]) -> Any:
+        if len({button.id for button in buttons}) < len(buttons):
+            raise ValueError("two buttons have the same id")
+        return buttons
+
+
+class Failure(Model):
+    """An error as data. A list of them runs from the outermost to the first cause."""
+
+    code: str
+    message: str
+    type: str | None = None
+    agent: str | None = None
+    task_id: str | None = None

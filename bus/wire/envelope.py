@@ -1,0 +1,294 @@
+"""The AgentMessage envelope."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Annotated, Any, Self
+from uuid import UUID, uuid4
+
+import orjson
+from pydantic import Field, PrivateAttr, ValidationError, model_validator
+from pydantic_core import PydanticSerializationError
+
+from bus.errors import InvalidMessage
+from bus.wire import codec
+from bus.wire.fields import PARSED, U64, Model, Timestamp, Variant, now
+from bus.wire.notes import AnyNote, Note
+from bus.wire.payloads import Custom, Payload, as_payload
+
+_BILLION = 10**9
+REQUEST_TTL = 300
+PUBLISH_TTL = 60
+
+
+class MessageType(Variant):
+    REQUEST = "Request"
+    RESPONSE = "Response"
+    ACK = "Ack"
+    PUBLISH = "Publish"
+    FORWARD = "Forward"
+
+
+class DeliveryMode(Variant):
+    FIRE_AND_FORGET = "FireAndForget"
+    AT_LEAST_ONCE = "AtLeastOnce"
+    EXACTLY_ONCE = "ExactlyOnce"
+    BROADCAST = "Broadcast"
+
+
+class Ttl(Model, extra="forbid"):
+    """Kept as two integers: a timedelta holds neither nanoseconds nor 2**64 seconds."""
+
+    secs: U64
+    nanos: Annotated[int, Field(strict=True, ge=0, lt=_BILLION)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_seconds(cls, value: Any) -> Any:
+        if isinstance(value, timedelta):
+            value = value.total_seconds()
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return value
+        if not 0 <= value < math.inf:
+            raise ValueError("give a number of seconds, zero or more")
+        secs, nanos = divmod(round(value * _BILLION), _BILLION)
+        return {"secs": secs, "nanos": nanos}
+
+    def total_seconds(self) -> float:
+        return self.secs + self.nanos / _BILLION
+
+
+class AgentEndpoint(Model):
+    agent_id: str
+    phase: str | None = None
+    task_id: str | None = None
+    item_id: str | None = None
+
+    @classmethod
+    def agent(cls, agent_id: str) -> Self:
+        return cls(agent_id=agent_id)
+
+    @classmethod
+    def for_phase(cls, agent_id: str, phase: str) -> Self:
+        return cls(agent_id=agent_id, phase=phase)
+
+    @classmethod
+    def for_task_item(cls, agent_id: str, task_id: str, item_id: str) -> Self:
+        return cls(agent_id=agent_id, task_id=task_id, item_id=item_id)
+
+
+Party = AgentEndpoint | str
+Parties = Party | Iterable[Party]
+Lifetime = Ttl | timedelta | float
+
+
+def endpoint(party: Party) -> AgentEndpoint:
+    return party if isinstance(party, AgentEndpoint) else AgentEndpoint(agent_id=party)
+
+
+def endpoints(parties: Parties) -> list[AgentEndpoint]:
+    return [endpoint(parties)] if isinstance(parties, Party) else [endpoint(p) for p in parties]
+
+
+@dataclass(frozen=True, slots=True)
+class Via:
+    """How a message came, or where it must go. No part of the envelope."""
+
+    reply_to: str | None = None
+    topic: str | None = None
+    queue: str | None = None  # Set on an answer to a message that had a reply address.
+    source: tuple[object, bytes] | None = None  # The payload, and the bytes it was read from.
+
+
+class AgentMessage(Model):
+    id: UUID
+    msg_type: MessageType
+    sender: AgentEndpoint
+    receivers: list[AgentEndpoint]
+    payload: Payload
+    correlation_id: UUID | None = None
+    timestamp: Timestamp
+    ttl: Ttl
+    delivery_mode: DeliveryMode
+    bus: Note | None = Field(default=None, exclude_if=lambda note: note is None)
+
+    _via: Via | None = PrivateAttr(default=None)
+
+    @classmethod
+    def new(
+        cls,
+        sender: Party,
+        receivers: Parties,
+        payload: object,
+        *,
+        ttl: Lifetime = REQUEST_TTL,
+        mode: DeliveryMode | str = DeliveryMode.AT_LEAST_ONCE,
+    ) -> "AgentMessage":
+        """A Request. A payload that is not one of the six becomes a Custom one."""
+        return compose(MessageType.REQUEST, sender, receivers, payload, ttl=ttl, mode=mode)
+
+    @classmethod
+    def response_to(
+        cls, original: "AgentMessage", payload: object, sender: Party | None = None
+    ) -> "AgentMessage":
+        return answering(original, MessageType.RESPONSE, payload, sender)
+
+    @classmethod
+    def ack_to(
+        cls, original: "AgentMessage", payload: object = None, sender: Party | None = None
+    ) -> "AgentMessage":
+        """Says that a message arrived, without answering it."""
+        return answering(original, MessageType.ACK, payload, sender)
+
+    @classmethod
+    def publish(
+        cls,
+        sender: Party,
+        payload: object,
+        *,
+        ttl: Lifetime = PUBLISH_TTL,
+        mode: DeliveryMode | str = DeliveryMode.BROADCAST,
+    ) -> "AgentMessage":
+        return compose(MessageType.PUBLISH, sender, [], payload, ttl=ttl, mode=mode)
+
+    @classmethod
+    def from_json(cls, body: bytes | str) -> "AgentMessage":
+        return decode(body.encode(errors="surrogatepass") if isinstance(body, str) else body)
+
+    def to_json(self) -> bytes:
+        try:
+            body = self.__pydantic_serializer__.to_json(self)
+        except PydanticSerializationError as error:
+            raise InvalidMessage(f"the message is not JSON: {error}", code="not_json") from None
+        if self.msg_type is MessageType.FORWARD:
+            source = via(self).source
+            if source and source[0] is self.payload:
+                # Our models would cut nanoseconds and drop fields that they do not know.
+                untouched = codec.parse(source[1], len(source[1]))["payload"]
+                return orjson.dumps(orjson.loads(body) | {"payload": untouched})
+        return body
+
+    def forward(self, receivers: Parties) -> "AgentMessage":
+        """This message for someone else. Their reply reaches the first sender."""
+        changes = {
+            "id": uuid4(),
+            "msg_type": MessageType.FORWARD,
+            "receivers": endpoints(receivers),
+            "correlation_id": asked_id(self),
+        }
+        return self.model_copy(update=changes)
+
+    @property
+    def value(self) -> Any:
+        """A Custom payload's JSON; any other payload itself."""
+        return self.payload.value if isinstance(self.payload, Custom) else self.payload
+
+    @property
+    def topic(self) -> str | None:
+        """The routing key under which a subscriber received this message."""
+        return via(self).topic
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AgentMessage) and self.__dict__ == other.__dict__
+
+
+_DIRECT = Via()
+
+
+def via(message: AgentMessage) -> Via:
+    # Straight from the store: pydantic's attribute hook costs microseconds on the hot path.
+    return (message.__pydantic_private__ or {}).get("_via") or _DIRECT
+
+
+def routed(message: AgentMessage, route: Via) -> AgentMessage:
+    message.__pydantic_private__["_via"] = route  # type: ignore[index]
+    return message
+
+
+def expires_at(message: AgentMessage) -> float:
+    return message.timestamp.timestamp() + message.ttl.total_seconds()
+
+
+def asked_id(message: AgentMessage) -> UUID:
+    """The id under which the first sender awaits a reply."""
+    forwarded = message.msg_type is MessageType.FORWARD
+    return (message.correlation_id if forwarded else None) or message.id
+
+
+def compose(
+    msg_type: MessageType,
+    sender: Party,
+    receivers: Parties,
+    payload: object = None,
+    *,
+    ttl: Lifetime = REQUEST_TTL,
+    mode: DeliveryMode | str = DeliveryMode.AT_LEAST_ONCE,
+    message_id: UUID | None = None,
+    correlation_id: UUID | None = None,
+    note: AnyNote | None = None,
+) -> AgentMessage:
+    try:
+        return AgentMessage(
+            id=message_id or uuid4(),
+            msg_type=msg_type,
+            sender=endpoint(sender),
+            receivers=endpoints(receivers),
+            payload=as_payload(payload),
+            correlation_id=correlation_id,
+            timestamp=now(),
+            ttl=ttl,
+            delivery_mode=mode,
+            bus=note,
+        )
+    except ValidationError as error:
+        raise invalid(error) from None
+
+
+def answering(
+    original: AgentMessage,
+    msg_type: MessageType,
+    payload: object,
+    sender: Party | None,
+    note: AnyNote | None = None,
+) -> AgentMessage:
+    sender = sender or next(iter(original.receivers), original.sender)
+    answer = compose(
+        msg_type, sender, original.sender, payload, correlation_id=asked_id(original), note=note
+    )
+    return routed(answer, Via(queue=via(original).reply_to))
+
+
+def decode(
+    body: bytes,
+    max_bytes: int = codec.MAX_BYTES,
+    max_depth: int = codec.MAX_DEPTH,
+    *,
+    reply_to: str | None = None,
+    topic: str | None = None,
+) -> AgentMessage:
+    document = codec.parse(body, max_bytes, max_depth)
+    try:
+        message = AgentMessage.model_validate(document, context=PARSED)
+    except ValidationError as error:
+        raise invalid(error, "malformed") from None
+    return routed(message, Via(reply_to, topic, source=(message.payload, body)))
+
+
+def encode(message: AgentMessage, max_bytes: int, max_depth: int) -> bytes:
+    body = message.to_json()
+    codec.check_limits(body, max_bytes, max_depth)
+    return body
+
+
+def stored(body: bytes) -> AgentMessage:
+    """Read back what was once accepted, whatever the limits are now."""
+    return decode(body, len(body), len(body))
+
+
+def invalid(error: ValidationError, code: str | None = None) -> InvalidMessage:
+    """A validation error as one of ours, keeping the code of one that was ours to begin with."""
+    cause = error.errors()[0].get("ctx", {}).get("error")
+    if isinstance(cause, InvalidMessage):
+        return cause
+    return InvalidMessage(f"invalid {error.title}: {codec.explain(error)}", code=code)

@@ -1,0 +1,79 @@
+"""Errors to data and back, so that they cross processes and restarts."""
+
+from collections.abc import Iterator, Sequence
+from uuid import UUID
+
+from bus import errors
+from bus.errors import BusError, TaskFailed
+from bus.wire.codec import clip
+from bus.wire.context import Failure
+
+MAX_CAUSES = 24
+MAX_TEXT = 4000
+_OURS = {
+    cls.__name__: cls for cls in BusError.__subclasses__() if cls.__module__ == errors.__name__
+}
+
+
+def describe(
+    error: BaseException, agent: str | None = None, task_id: UUID | str | None = None
+) -> tuple[Failure, ...]:
+    """An error and its causes. One that names no place of its own happened in the given one."""
+    here = None if task_id is None else str(task_id)
+    return tuple(_one(cause, agent, here) for cause in _causes(error))
+
+
+def as_failed(
+    error: BaseException, agent: str, task_id: UUID | str | None = None
+) -> tuple[Failure, ...]:
+    """What a caller is told when a handler lets `error` escape: always a TaskFailed on top."""
+    causes = describe(error, agent, task_id)
+    first = causes[0]
+    if first.type not in _OURS:
+        return causes
+    here = None if task_id is None else str(task_id)
+    below = f"{first.agent}: " if (first.agent, first.task_id) != (agent, here) else ""
+    message = clip(below + first.message, MAX_TEXT)
+    return (*describe(TaskFailed(message), agent, task_id), *causes)
+
+
+def revive(failures: Sequence[Failure], top: type[BusError] | None = None) -> BusError:
+    """The exception for a list of failures, each the `__cause__` of the one before."""
+    first, *rest = failures[: MAX_CAUSES + 1]
+    cls = top or _OURS.get(first.type or "", TaskFailed)
+    error = cls(first.message, code=first.code, agent=first.agent, task_id=first.task_id)
+    if isinstance(error, TaskFailed) and first.type not in _OURS:
+        error.error_type = first.type
+    error.__cause__ = revive(rest) if rest else None
+    return error
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(MAX_CAUSES):
+        while isinstance(error, BaseExceptionGroup):  # From a TaskGroup: the first real error.
+            error = error.exceptions[0]
+        if error is None:
+            return
+        yield error
+        error = error.__cause__
+
+
+def _one(error: BaseException, agent: str | None, task_id: str | None) -> Failure:
+    name = type(error).__name__
+    if isinstance(error, BusError):
+        code, message = error.code, error.message
+        name = getattr(error, "error_type", None) or name
+        if error.agent or error.task_id:
+            agent, task_id = error.agent, error.task_id
+    else:
+        code, message = TaskFailed.default_code, f"{name}: {_text(error)}".removesuffix(": ")
+    return Failure(
+        code=code, message=clip(message, MAX_TEXT), type=name, agent=agent, task_id=task_id
+    )
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ raised)"

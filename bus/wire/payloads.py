@@ -1,0 +1,169 @@
+"""The six payloads. Fields are in wire order, and none that serde requires has a default."""
+
+from typing import Annotated, Any
+from uuid import UUID, uuid4
+
+from pydantic import BaseModel, Field, StrictBool
+
+from bus.wire.artifacts import Artifact
+from bus.wire.fields import (
+    F32,
+    I64,
+    U32,
+    U64,
+    Json,
+    Model,
+    Timestamp,
+    Variant,
+    now,
+    tagged_reader,
+    tagged_writer,
+)
+
+
+class ExecutionContext(Model):
+    task_id: str
+    item_id: str
+    cycle: U32
+    phase: str | None = None
+    workspace_root: str
+    workspace_id: str
+
+
+class ValidationRule(Model):
+    name: str
+    expression: str
+    error_message: str
+
+
+class Expectations(Model):
+    output_schema: Json = None
+    validation_rules: list[ValidationRule]
+    quality_threshold: F32
+
+
+class ExecutionRequest(Model):
+    command: str
+    context: ExecutionContext
+    input_artifacts: list[Artifact]
+    expectations: Expectations | None = None
+
+
+class Metrics(Model):
+    duration_ms: U64
+    tokens_consumed: U64 | None = None
+    api_calls: U32 | None = None
+    retry_count: U32
+
+
+class Level(Variant):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+class BuildError(Model):
+    file: str | None = None
+    line: U32 | None = None
+    column: U32 | None = None
+    message: str
+    level: Level
+
+
+class FailedTest(Model):
+    test_name: str
+    file: str | None = None
+    line: U32 | None = None
+    message: str
+    stdout: str | None = None
+
+
+def _empty(items: list[Any]) -> bool:
+    return not items
+
+
+class Output(Model):
+    """All that one run produced."""
+
+    run_id: UUID
+    agent_id: str
+    phase: str
+    exit_code: I64
+    stdout: str
+    stderr: str
+    artifacts: list[Artifact]
+    metrics: Metrics
+    confidence: F32 = 1.0
+    quality_score: F32 = 1.0
+    created_at: Timestamp
+    build_errors: list[BuildError] = Field(default_factory=list, exclude_if=_empty)
+    test_failures: list[FailedTest] = Field(default_factory=list, exclude_if=_empty)
+
+    @classmethod
+    def new(cls, stdout: str = "", **fields: Any) -> "Output":
+        """An output for a handler to return. The bus fills in the run, agent and duration."""
+        blank = {
+            "agent_id": "",
+            "phase": "",
+            "exit_code": 0,
+            "stderr": "",
+            "artifacts": [],
+            "metrics": {"duration_ms": 0, "retry_count": 0},
+        }
+        return cls.model_validate(
+            {"run_id": uuid4(), "created_at": now(), "stdout": stdout} | blank | fields
+        )
+
+
+class ExecutionResult(Model):
+    run_id: UUID
+    output: Output
+    success: StrictBool
+    error: str | None = None
+
+
+class Operation(Variant):
+    SET = "Set"
+    APPEND = "Append"
+    REMOVE = "Remove"
+
+
+class ContextUpdate(Model):
+    key: str
+    value: Json
+    operation: Operation
+
+
+class Signal(Variant):
+    CANCEL = "Cancel"
+    PAUSE = "Pause"
+    RESUME = "Resume"
+    RETRY = "Retry"
+    SKIP = "Skip"
+
+
+class ControlSignal(Model):
+    signal: Signal
+    reason: str | None = None
+
+
+class Custom(Model):
+    """Any JSON value."""
+
+    value: Json
+
+
+_PAYLOADS: dict[str, type[BaseModel]] = {
+    cls.__name__: cls
+    for cls in (ExecutionRequest, ExecutionResult, Artifact, ContextUpdate, ControlSignal, Custom)
+}
+AnyPayload = ExecutionRequest | ExecutionResult | Artifact | ContextUpdate | ControlSignal | Custom
+Payload = Annotated[
+    AnyPayload,
+    tagged_reader(_PAYLOADS, lambda cls, content: {"value": content} if cls is Custom else content),
+    tagged_writer(_PAYLOADS, lambda value: value.value if isinstance(value, Custom) else value),
+]
+
+
+def as_payload(value: object) -> AnyPayload:
+    """A payload as it is; any other value as a Custom one."""
+    return value if isinstance(value, AnyPayload) else Custom(value=value)

@@ -1,0 +1,138 @@
+"""A task's result: what a handler returned or raised, and what its caller makes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+from bus.errors import (
+    BusError,
+    Conflict,
+    DeadlineExceeded,
+    NoRoute,
+    Refused,
+    TaskCanceled,
+    TaskFailed,
+)
+from bus.wire import codec
+from bus.wire.context import Failure, State
+from bus.wire.envelope import AgentMessage, MessageType, compose
+from bus.wire.failures import MAX_TEXT, describe, revive
+from bus.wire.fields import now
+from bus.wire.notes import Outcome
+from bus.wire.payloads import ExecutionResult, Metrics, Output
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """How a task ended. `output` is set when the handler gave a whole one."""
+
+    state: State
+    stdout: str = ""
+    is_json: bool = False
+    output: Output | None = None
+    errors: tuple[Failure, ...] = ()
+
+    @property
+    def value(self) -> Any:
+        return self.stdout if not self.is_json else _loads(self.stdout.encode())
+
+    @property
+    def error(self) -> BusError | None:
+        if self.state is State.COMPLETED:
+            return None
+        return revive(self.errors, _error_class(self.state, self.errors[0].code))
+
+
+def returned(value: object, agent: str, task_id: str) -> Ending:
+    """Raises InvalidMessage if the value cannot travel."""
+    if isinstance(value, Output):
+        if value.exit_code == 0:
+            return Ending(State.COMPLETED, value.stdout, output=value)
+        errors = _exit_errors(value, None, agent, task_id)
+        return Ending(State.FAILED, value.stdout, output=value, errors=errors)
+    text = codec.dump(value)
+    codec.check_limits(text, len(text), codec.MAX_DEPTH)
+    if isinstance(value, str):
+        return Ending(State.COMPLETED, value)
+    return Ending(State.COMPLETED, text.decode(), is_json=True)
+
+
+def stopped(state: State, error: BusError, agent: str, task_id: str) -> Ending:
+    return Ending(state, errors=describe(error, agent, task_id))
+
+
+def deadline_passed(agent: str, task_id: str) -> Ending:
+    error = DeadlineExceeded("the deadline passed; give the task more time with deadline=")
+    return stopped(State.FAILED, error, agent, task_id)
+
+
+def result_message(
+    ending: Ending,
+    task_id: str,
+    agent: str,
+    caller: str,
+    *,
+    ttl: float,
+    seq: int = 1,
+    metrics: Metrics | None = None,
+) -> AgentMessage:
+    run_id = UUID(task_id)
+    error = ending.errors[0].message if ending.errors else None
+    metrics = metrics or Metrics(duration_ms=0, retry_count=0)
+    if given := ending.output:
+        metrics = metrics.model_copy(update={"api_calls": given.metrics.api_calls})
+        output = given.model_copy(update={"run_id": run_id, "agent_id": agent, "metrics": metrics})
+    else:
+        output = Output(
+            run_id=run_id,
+            agent_id=agent,
+            phase="",
+            exit_code=1 if error else 0,
+            stdout=ending.stdout,
+            stderr=error or "",
+            artifacts=[],
+            metrics=metrics,
+            created_at=now(),
+        )
+    result = ExecutionResult(run_id=run_id, output=output, success=not ending.errors, error=error)
+    form = "json" if ending.is_json else "text"
+    note = Outcome(state=ending.state, seq=seq, format=form, errors=ending.errors)
+    return compose(
+        MessageType.RESPONSE, agent, caller, result, ttl=ttl, correlation_id=run_id, note=note
+    )
+
+
+def ending_of(message: AgentMessage) -> Ending:
+    """Read a result, from one of our agents or a bare one."""
+    result, note = message.payload, message.bus
+    assert isinstance(result, ExecutionResult)
+    output = result.output
+    errors: Sequence[Failure] = ()
+    if isinstance(note, Outcome):
+        state, is_json, errors = State(note.state), note.format == "json", note.errors
+    else:
+        succeeded = result.success and output.exit_code == 0
+        state, is_json = State.COMPLETED if succeeded else State.FAILED, False
+    if state is not State.COMPLETED and not errors:
+        place = message.sender.agent_id, str(message.correlation_id)
+        errors = _exit_errors(output, result.error, *place)
+    return Ending(state, output.stdout, is_json, output, tuple(errors))
+
+
+def _loads(text: bytes) -> Any:
+    return codec.parse(text, len(text))
+
+
+def _exit_errors(output: Output, why: str | None, agent: str, task_id: str) -> tuple[Failure, ...]:
+    stderr = output.stderr.strip()[-MAX_TEXT // 2 :]
+    why = why or f"exit code {output.exit_code}: {stderr}".removesuffix(": ")
+    return describe(TaskFailed(why), agent, task_id)
+
+
+def _error_class(state: State, code: str) -> type[BusError]:
+    if state is State.CANCELED:
+        return TaskCanceled
+    if state is State.REJECTED:
+        return {Conflict.default_code: Conflict, NoRoute.default_code: NoRoute}.get(code, Refused)
+    return DeadlineExceeded if code == DeadlineExceeded.default_code else TaskFailed
