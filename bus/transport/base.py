@@ -1,0 +1,107 @@
+"""The interface that the runtime needs from a broker."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from bus.wire.parcels import Parcel
+from bus.wire.topology import Binding, Queue
+
+Offset = int | Literal["first", "last", "next"]
+
+
+class NotSent(Exception):
+    """The broker did not confirm a publish."""
+
+
+class Unroutable(NotSent):
+    """No queue is bound to the address."""
+
+
+class Nacked(NotSent):
+    """A queue refused the message, usually because it is full."""
+
+
+class LinkLost(NotSent):
+    """The connection or channel went away; the broker may have acted all the same."""
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """Comes again unless it is acked before its consumer closes. `ack` never raises."""
+
+    parcel: Parcel
+    redelivered: bool
+    ack: Callable[[], None]
+    offset: int | None = None
+
+
+@dataclass(frozen=True)
+class QueueState:
+    ready: int
+    consumers: int
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """`deliver` must not block. `on_created` is called when the queue had to be made anew."""
+
+    queue: Queue
+    deliver: Callable[[Delivery], None]
+    prefetch: int
+    offset: Offset | None = None
+    on_created: Callable[[], None] | None = None
+
+
+class Consumer(Protocol):
+    """Keeps consuming through any fault, declaring its queue again when needed."""
+
+    @property
+    def active(self) -> bool: ...
+
+    async def started(self) -> None:
+        """Wait for the first success. Raises SetupError for a fault that will not pass."""
+
+    async def pause(self) -> None:
+        """Take no more deliveries; those already taken can still be acked."""
+
+    async def close(self) -> None:
+        """Give back whatever is not acked."""
+
+
+class Transport(Protocol):
+    on_reconnect: list[Callable[[float], None]]  # Each is given the time of the loss.
+
+    @property
+    def connected_since(self) -> float | None: ...
+
+    async def open(self) -> None:
+        """Connect and declare what the team shares. Raises SetupError or Unreachable."""
+
+    async def close(self) -> None: ...
+
+    async def connected(self) -> None:
+        """Wait until a publish could leave."""
+
+    async def is_blocked(self) -> bool:
+        """Whether an alarm holds publishes up."""
+
+    async def diagnose(self) -> str:
+        """Why publishes are not being confirmed, in words."""
+
+    async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
+        """Wait for a connection and for room; cancelled until then, nothing was sent.
+
+        The future gives the broker's confirm, or a NotSent.
+        """
+
+    def consume(self, subscription: Subscription) -> Consumer: ...
+
+    async def declare(self, queue: Queue) -> QueueState: ...
+
+    async def inspect(self, queue: str) -> QueueState | None: ...
+
+    async def unbind(self, queue: str, binding: Binding) -> None: ...
+
+    async def delete(self, queue: str) -> None: ...

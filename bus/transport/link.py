@@ -1,0 +1,189 @@
+"""One supervised AMQP connection over a list of URLs.
+
+aio-pika's robust connection takes one URL and can get stuck, so this watches a plain one.
+"""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar, cast
+from urllib.parse import parse_qs, urlsplit
+
+import aio_pika
+import aiormq
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_random_exponential
+
+from bus.background import Background, unwatched
+from bus.errors import BusError, SetupError, Unreachable
+from bus.settings import Tuning, broker_label
+from bus.transport.base import LinkLost
+
+log = logging.getLogger("bus")
+# aiormq logs a traceback for each fault that we report in one line.
+logging.getLogger("aiormq").addHandler(logging.NullHandler())
+
+T = TypeVar("T")
+CLOSE_PATIENCE = 2.5
+BACKOFF = wait_random_exponential(multiplier=0.05, min=0.02, max=1)
+_PERMANENT = (aiormq.ChannelAccessRefused, aiormq.ChannelPreconditionFailed)
+
+
+async def guarded(call: Awaitable[T]) -> T:
+    """Await an aiormq call in a task of its own.
+
+    Cancelling a call in flight would close its channel, and a lost connection shows up as a
+    CancelledError that nobody asked for.
+    """
+    task = unwatched(asyncio.ensure_future(call))
+    await asyncio.wait([task])
+    if task.cancelled():
+        raise LinkLost("the connection was lost")
+    try:
+        return task.result()
+    except aiormq.ChannelNotFoundEntity:
+        raise
+    except _PERMANENT as error:
+        raise SetupError(_refusal(error), code="broker_refused") from None
+    except Exception as error:
+        raise LinkLost(str(error) or type(error).__name__) from None
+
+
+async def close_quietly(resource: "aiormq.Channel | aio_pika.abc.AbstractConnection") -> None:
+    """A dead or blocked peer never answers a close, and there is nothing to do about that."""
+    await asyncio.wait([unwatched(asyncio.ensure_future(resource.close()))], timeout=CLOSE_PATIENCE)
+
+
+class Link:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        tuning: Tuning,
+        purpose: str,
+        on_reconnect: Callable[[float], None],
+    ) -> None:
+        self._urls = list(urls)
+        self._tuning = tuning
+        self._purpose = purpose
+        self._on_reconnect = on_reconnect
+        self._connection: aio_pika.abc.AbstractConnection | None = None
+        self._raw: aiormq.Connection | None = None
+        self._up = asyncio.Event()
+        self._background = Background()
+        self.since: float | None = None
+        self.problem = "not connected yet"
+
+    async def open(self) -> None:
+        await self._connect()
+        self._background.spawn(self._supervise())
+
+    async def close(self) -> None:
+        await self._background.cancel()
+        self.since, self.problem = None, "the connection is closed"
+        self._up.clear()
+        if self._connection:
+            await close_quietly(self._connection)
+
+    async def connection(self) -> aiormq.Connection:
+        await self._up.wait()
+        assert self._raw
+        return self._raw
+
+    async def channel(self, *, confirms: bool = False) -> aiormq.Channel:
+        connection = await self.connection()
+        opening = connection.channel(publisher_confirms=confirms, on_return_raises=True)
+        return cast(aiormq.Channel, await guarded(opening))
+
+    async def is_blocked(self) -> bool:
+        if self.since is None or self._raw is None:
+            return False
+        try:
+            async with asyncio.timeout(0.01):
+                await self._raw.ready()
+        except TimeoutError:
+            return True
+        return False
+
+    async def _connect(self) -> None:
+        failures: list[BusError] = []
+        for url in list(self._urls):
+            try:
+                connection = await aio_pika.connect(
+                    _with_heartbeat(url, self._tuning.heartbeat),
+                    timeout=max(self._tuning.timeout / len(self._urls), 1),
+                    client_properties={"connection_name": f"agent-bus {self._purpose}"},
+                )
+            except (Exception, asyncio.CancelledError) as error:
+                if cast(asyncio.Task[None], asyncio.current_task()).cancelling():
+                    raise
+                failures.append(_connect_error(url, error))
+                self._urls.append(self._urls.pop(0))
+                continue
+            assert connection.transport
+            self._connection = connection
+            self._raw = cast(aiormq.Connection, connection.transport.connection)
+            self.since = time.time()
+            self._up.set()
+            return
+        problem = "; ".join(failure.message for failure in failures)
+        if problem != self.problem and self._connection:
+            log.warning("%s", problem)
+        self.problem = problem
+        worst = next((f for f in failures if isinstance(f, SetupError)), failures[0])
+        raise type(worst)(problem, code=worst.code)
+
+    async def _supervise(self) -> None:
+        while True:
+            assert self._raw
+            await asyncio.wait([self._raw.closing])
+            lost_at = time.time()
+            self._up.clear()
+            self.since, self.problem = None, "the connection to the broker was lost"
+            log.warning("lost the broker connection (%s); reconnecting", self._purpose)
+            if self._connection:
+                self._background.spawn(close_quietly(self._connection))
+            await AsyncRetrying(retry=retry_if_exception_type(BusError), wait=BACKOFF)(
+                self._connect
+            )
+            log.info("reconnected to the broker (%s)", self._purpose)
+            self._on_reconnect(lost_at)
+
+
+def _with_heartbeat(url: str, seconds: float) -> str:
+    """The default of 60 s would leave a silent stall unnoticed for three minutes."""
+    query = urlsplit(url).query
+    if "heartbeat" in parse_qs(query):
+        return url
+    return f"{url}{'&' if query else '?'}heartbeat={max(1, round(seconds))}"
+
+
+def _connect_error(url: str, error: BaseException) -> BusError:
+    broker = broker_label(url)
+    cause = error.__cause__ or error
+    if isinstance(error, aiormq.ProbableAuthenticationError | aiormq.AuthenticationError):
+        fix = "check the user and password in the URL"
+        return SetupError(f"{broker} refused the login; {fix}", code="login_refused")
+    if "Connection.OpenOk" in str(error) or isinstance(error, aiormq.ConnectionNotAllowed):
+        fix = "create the vhost, or give this user permissions on it"
+        return SetupError(f"{broker} has no such vhost for this user; {fix}", code="vhost_refused")
+    if isinstance(cause, ssl.SSLError | FileNotFoundError):
+        fix = "check the port, and the cafile, certfile and keyfile in the URL's query"
+        return SetupError(f"TLS with {broker} failed ({cause}); {fix}", code="tls")
+    if isinstance(error, TimeoutError):
+        return Unreachable(f"{broker} did not answer in time; check its address and port")
+    if isinstance(cause, ConnectionRefusedError) or "Connect call failed" in str(cause):
+        fix = "start a broker with `bus broker up`, or set BUS_URL"
+        return Unreachable(f"nothing is listening at {broker}; {fix}")
+    detail = str(cause) or type(cause).__name__
+    with contextlib.suppress(TypeError):
+        detail = detail.replace(cast(str, urlsplit(url).password), "***")
+    return Unreachable(f"cannot reach RabbitMQ at {broker} ({detail}); check BUS_URL")
+
+
+def _refusal(error: Exception) -> str:
+    text = error.args[0] if error.args else error
+    if isinstance(error, aiormq.ChannelAccessRefused):
+        return f"the broker refused access: {text}; give this user permissions on bus.*"
+    return f"the broker refused: {text}; if a queue of that name is not the bus's, delete it"

@@ -1,0 +1,161 @@
+"""The RabbitMQ transport."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import aiormq
+from tenacity import AsyncRetrying, retry_if_exception_type
+
+from bus.background import Background
+from bus.errors import Unreachable
+from bus.settings import Tuning
+from bus.transport.base import Consumer, LinkLost, QueueState, Subscription
+from bus.transport.consumer import RabbitConsumer
+from bus.transport.link import BACKOFF, Link, close_quietly, guarded
+from bus.transport.publisher import Publisher
+from bus.wire.parcels import Parcel
+from bus.wire.topology import Binding, Queue, Topology
+
+T = TypeVar("T")
+_PARALLEL_DECLARES = 8
+
+
+class RabbitTransport:
+    """Two connections: an alarm blocks the one that publishes, acks and declares included."""
+
+    def __init__(self, urls: Sequence[str], topology: Topology, tuning: Tuning) -> None:
+        self.on_reconnect: list[Callable[[float], None]] = []
+        self._topology = topology
+        self._tuning = tuning
+        self._sending = Link(urls, tuning, "publishing", self._reconnected)
+        self._receiving = Link(urls, tuning, "consuming", self._reconnected)
+        self._publisher = Publisher(self._sending, partial(self._with_channel, self._shared))
+        self._lost_at = math.inf
+        self._declared: set[str] = set()
+        self._declares = asyncio.Semaphore(_PARALLEL_DECLARES)
+        self._background = Background()
+
+    @property
+    def connected_since(self) -> float | None:
+        return self._receiving.since
+
+    async def open(self) -> None:
+        await self._receiving.open()
+        await self._sending.open()
+        try:
+            async with asyncio.timeout(self._tuning.timeout * 3):
+                await self._with_channel(self._shared)
+                await self._publisher.ready()
+        except TimeoutError:
+            raise Unreachable(f"cannot declare the queues: {await self.diagnose()}") from None
+
+    async def close(self) -> None:
+        await self._publisher.close(patience=min(1, self._tuning.timeout))
+        await asyncio.gather(self._sending.close(), self._receiving.close())
+        await self._background.cancel()
+
+    async def connected(self) -> None:
+        await self._publisher.ready()
+
+    async def is_blocked(self) -> bool:
+        return await self._sending.is_blocked()
+
+    async def diagnose(self) -> str:
+        for link in (self._sending, self._receiving):
+            if link.since is None:
+                return link.problem
+        if await self.is_blocked():
+            return "the broker has a memory or disk alarm, and takes no messages until it clears"
+        return self._publisher.problem or "the broker did not answer"
+
+    async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
+        return await self._publisher.publish(parcel)
+
+    def consume(self, subscription: Subscription) -> Consumer:
+        queue = subscription.queue
+        trusted = queue.name in self._declared  # Until the first fault.
+
+        async def prepare() -> None:
+            nonlocal trusted
+            if trusted:
+                trusted = False
+                return
+            missing = subscription.on_created and await self.inspect(queue.name) is None
+            await self.declare(queue)
+            if missing and subscription.on_created:
+                subscription.on_created()
+
+        return RabbitConsumer(self._receiving, subscription, prepare)
+
+    async def declare(self, queue: Queue) -> QueueState:
+        try:
+            return await self._with_channel(partial(self._queue, queue))
+        except aiormq.ChannelNotFoundEntity:  # An exchange was deleted.
+            await self._with_channel(self._shared)
+            return await self._with_channel(partial(self._queue, queue))
+
+    async def inspect(self, queue: str) -> QueueState | None:
+        try:
+            found = await self._with_channel(lambda c: c.queue_declare(queue, passive=True))
+        except aiormq.ChannelNotFoundEntity:
+            return None
+        return QueueState(found.message_count or 0, found.consumer_count or 0)
+
+    async def unbind(self, queue: str, binding: Binding) -> None:
+        with contextlib.suppress(aiormq.ChannelNotFoundEntity):
+            await self._with_channel(lambda c: c.queue_unbind(queue, binding.exchange, binding.key))
+
+    async def delete(self, queue: str) -> None:
+        self._declared.discard(queue)
+        await self._with_channel(lambda channel: channel.queue_delete(queue))
+
+    def _reconnected(self, lost_at: float) -> None:
+        self._lost_at = min(self._lost_at, lost_at)
+        if self._sending.since is not None and self._receiving.since is not None:
+            self._background.spawn(self._restore(self._lost_at))
+            self._lost_at = math.inf
+
+    async def _restore(self, lost_at: float) -> None:
+        try:
+            await self._with_channel(self._shared)  # The broker may have come back empty.
+        finally:
+            for callback in list(self.on_reconnect):
+                callback(lost_at)
+
+    async def _with_channel(self, work: Callable[[aiormq.Channel], Awaitable[T]]) -> T:
+        """A channel for each piece of work, because any error closes it. Rides out an outage."""
+
+        async def once() -> T:
+            async with self._declares:
+                channel = await self._receiving.channel()
+                try:
+                    return await guarded(work(channel))
+                finally:
+                    self._background.spawn(close_quietly(channel))
+
+        return await AsyncRetrying(retry=retry_if_exception_type(LinkLost), wait=BACKOFF)(once)
+
+    async def _shared(self, channel: aiormq.Channel) -> None:
+        for exchange in self._topology.exchanges():
+            await channel.exchange_declare(
+                exchange.name,
+                exchange_type=exchange.kind,
+                durable=True,
+                arguments=dict(exchange.arguments),
+            )
+        for queue in self._topology.shared_queues():
+            await self._queue(queue, channel)
+
+    async def _queue(self, queue: Queue, channel: aiormq.Channel) -> QueueState:
+        arguments = cast(Any, dict(queue.arguments))
+        found = await channel.queue_declare(queue.name, durable=True, arguments=arguments)
+        for binding in queue.bindings:
+            await channel.queue_bind(
+                queue.name, binding.exchange, binding.key, arguments=dict(binding.arguments)
+            )
+        self._declared.add(queue.name)
+        return QueueState(found.message_count or 0, found.consumer_count or 0)
