@@ -1,0 +1,210 @@
+"""Group commit: all the transactions asked for meanwhile share one write to disk."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, Protocol, TypeVar
+
+from bus.background import Background, happens, unwatched
+from bus.errors import SetupError, Unreachable
+from bus.ledger.driver import Driver, StorageFault
+from bus.ledger.schema import migrate
+from bus.ledger.store import Store
+
+log = logging.getLogger("bus")
+MAX_BATCH = 256
+LINGER = 0.1
+_RETRY_AFTER = 0.25
+
+
+class Batch(Protocol):
+    store: Store
+
+    def seal(self) -> None:
+        """Last writes, before the commit."""
+
+    def committed(self) -> None:
+        """Effects, on the event loop, once the commit is on disk."""
+
+
+B = TypeVar("B", bound=Batch)
+T = TypeVar("T")
+_Job = tuple[Callable[[B], Any], "asyncio.Future[Any] | None"]
+_Outcome = tuple[Any, Exception | None]
+
+
+class Committer(Generic[B]):
+    """A job may be run again after a rollback, so it acts only through its batch."""
+
+    def __init__(self, driver: Driver, new_batch: Callable[[Store], B]) -> None:
+        self._driver = driver
+        self._new_batch = new_batch
+        self._thread = ThreadPoolExecutor(1, "bus-ledger")
+        self._jobs: deque[_Job[B]] = deque()
+        self._wanted = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._background = Background()
+        self._closed = False
+        self.problem: str | None = None
+
+    async def open(self) -> str:
+        """Returns the ledger's id."""
+        try:
+            ledger_id = await self._off_loop(self._prepare)
+        except BaseException:
+            self._closed = True
+            self._thread.shutdown(wait=False)
+            raise
+        self._background.spawn(self._serve())
+        return ledger_id
+
+    def transact(self, job: Callable[[B], T]) -> asyncio.Future[T]:
+        """Run a job in a transaction. While the database is away, it waits."""
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        if self._closed:
+            unwatched(done).set_exception(self._gone())
+        else:
+            self._add(job, done)
+            self._wanted.set()
+        return done
+
+    def later(self, job: Callable[[B], object]) -> None:
+        """For bookkeeping that nobody awaits: it rides with the next commit, or goes soon."""
+        if not self._closed:
+            self._add(job, None)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(LINGER, self._ring)
+
+    async def close(self, patience: float) -> None:
+        if self._closed:
+            return
+        self._wanted.set()
+        await happens(self._idle, patience if self.problem is None else 0)
+        self._closed = True
+        await self._background.cancel()
+        for _, done in self._jobs:
+            if done and not done.done():
+                unwatched(done).set_exception(self._gone())
+        closing = unwatched(self._off_loop(self._driver.close))
+        if not (await asyncio.wait([closing], timeout=patience))[0]:
+            self._driver.close()  # The thread waits for a server that is away; this frees it.
+        self._thread.shutdown(wait=False)
+
+    def _add(self, job: Callable[[B], Any], done: "asyncio.Future[Any] | None") -> None:
+        self._jobs.append((job, done))
+        self._idle.clear()
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._wanted.set()
+
+    def _prepare(self) -> str:
+        self._driver.check()
+        self._driver.connect()
+        try:
+            self._driver.begin()
+            ledger_id = migrate(self._driver)
+            self._driver.commit()
+        except (StorageFault, SetupError) as error:
+            self._driver.close()
+            if isinstance(error, SetupError):
+                raise
+            problem = f"cannot use the ledger {self._driver.label}: {error}"
+            raise SetupError(problem, code="ledger_unusable") from None
+        return ledger_id
+
+    async def _serve(self) -> None:
+        while True:
+            if not self._jobs:
+                self._idle.set()
+            await self._wanted.wait()
+            jobs = [self._jobs.popleft() for _ in range(min(len(self._jobs), MAX_BATCH))]
+            if not self._jobs:
+                self._wanted.clear()
+            if not jobs:
+                continue
+            try:
+                batch, outcomes = await self._commit(jobs)
+            except asyncio.CancelledError:
+                self._jobs.extendleft(reversed(jobs))
+                raise
+            except Exception as fault:
+                await self._off_loop(self._driver.rollback)
+                self._jobs.extendleft(reversed(jobs))
+                self._wanted.set()
+                self._report(fault)
+                await asyncio.sleep(_RETRY_AFTER)
+            else:
+                self._deliver(batch, jobs, outcomes)
+                await asyncio.sleep(0)  # Let those just woken add to the next batch.
+
+    async def _commit(self, jobs: list[_Job[B]]) -> tuple[B, list[_Outcome]]:
+        failed: dict[int, Exception] = {}
+        while True:
+            # Local statements take microseconds, and in a thread each would queue for the GIL.
+            # The wait for the disk, or for a lock, always happens off the loop.
+            if not self._driver.begin_at_once():
+                ran = await self._off_loop(lambda: self._whole(jobs, failed))
+            elif ran := self._run(jobs, failed):
+                if ran[0].store.writes:
+                    await self._off_loop(self._driver.commit)
+                else:
+                    self._driver.commit()
+            if ran:
+                return ran
+
+    def _whole(
+        self, jobs: list[_Job[B]], failed: dict[int, Exception]
+    ) -> tuple[B, list[_Outcome]] | None:
+        self._driver.begin()
+        if ran := self._run(jobs, failed):
+            self._driver.commit()
+        return ran
+
+    def _run(
+        self, jobs: list[_Job[B]], failed: dict[int, Exception]
+    ) -> tuple[B, list[_Outcome]] | None:
+        """`None` means rolled back: a job raised after writing, and the rest must run again."""
+        batch = self._new_batch(Store(self._driver))
+        outcomes: list[_Outcome] = []
+        for index, (job, _) in enumerate(jobs):
+            writes = batch.store.writes
+            try:
+                outcomes.append((None, failed[index]) if index in failed else (job(batch), None))
+            except StorageFault:
+                raise
+            except Exception as error:
+                if batch.store.writes != writes:
+                    failed[index] = error
+                    self._driver.rollback()
+                    return None
+                outcomes.append((None, error))
+        batch.seal()
+        return batch, outcomes
+
+    def _deliver(self, batch: B, jobs: list[_Job[B]], outcomes: list[_Outcome]) -> None:
+        if self.problem:
+            log.warning("the ledger %s works again", self._driver.label)
+            self.problem = None
+        batch.committed()
+        for (_, done), (value, error) in zip(jobs, outcomes, strict=True):
+            if done is None:
+                if error:
+                    log.error("a ledger transaction failed", exc_info=error)
+            elif not done.done():
+                done.set_exception(error) if error else done.set_result(value)
+
+    def _report(self, fault: Exception) -> None:
+        problem = f"cannot write to the ledger {self._driver.label}: {fault}"
+        if problem != self.problem:
+            unexpected = not isinstance(fault, StorageFault)
+            log.error("%s; work waits until it can", problem, exc_info=unexpected)
+        self.problem = problem
+
+    def _gone(self) -> Unreachable:
+        return Unreachable(self.problem or "the connection is closed; use it inside `async with`")
+
+    def _off_loop(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, work)

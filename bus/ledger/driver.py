@@ -1,0 +1,56 @@
+"""What a database must provide. One transaction at a time runs on a ledger, across processes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from bus.errors import SetupError
+
+
+class StorageFault(Exception):
+    """The database cannot serve just now: it is full, locked, damaged or away."""
+
+
+class Driver(ABC):
+    label: str  # Where it is, with no password.
+    lock_folder: Path | None  # Where processes on this machine leave their lock files.
+
+    def check(self) -> None:  # noqa: B027
+        """Refuse a damaged or newer ledger, where connecting would already write to it."""
+
+    @abstractmethod
+    def connect(self) -> None:
+        """Raises SetupError for a place that cannot hold a ledger."""
+
+    @abstractmethod
+    def begin_at_once(self) -> bool:
+        """Begin, if that and the statements to come take no waiting. Otherwise return False."""
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def execute(self, sql: str, values: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        """Run one statement with `?` placeholders."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Raises StorageFault only when nothing was committed."""
+
+    @abstractmethod
+    def rollback(self) -> None:
+        """Never raises."""
+
+    @abstractmethod
+    def tables(self) -> set[str]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def damaged(self, why: str) -> SetupError:
+        return SetupError(
+            f"the ledger {self.label} is damaged or is no ledger ({why}); restore it from a "
+            "backup, or move it away to start empty. It was left untouched",
+            code="ledger_damaged",
+        )

@@ -1,0 +1,103 @@
+"""Keeps this process's lease on a ledger, and notices when a neighbour's has run out."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import BinaryIO
+
+from bus.errors import SetupError
+from bus.ledger.driver import Driver, StorageFault
+from bus.ledger.locks import hold_lock, is_released, remove_lock
+from bus.ledger.rows import ProcessRow
+from bus.ledger.store import Store
+
+_LONGEST_TICK = 0.5
+
+
+class Lease:
+    """A thread with its own connection, so that a blocked event loop does not look like death.
+
+    Neighbours are timed by this process's own clock, and only while it can reach the ledger:
+    neither clock skew nor a database outage makes one look dead.
+    """
+
+    def __init__(self, driver: Driver, process: str, heartbeat: float, lease: float) -> None:
+        self._driver = driver
+        self._heartbeat = heartbeat
+        self._stopping = threading.Event()
+        self._watched: dict[str, tuple[int, float]] = {}
+        self._lock: BinaryIO | None = None
+        self._thread: threading.Thread | None = None
+        self.row = ProcessRow(id=process, lease=lease, lock=None)
+
+    def lock(self) -> None:
+        """Again after being taken for dead, since that removed the file."""
+        self.unlock(keep_file=False)
+        self._lock = hold_lock(self._driver.lock_folder, self.row.id)
+        self.row.lock = self._lock.name if self._lock else None
+
+    def start(self, on_dead: Callable[[ProcessRow], None], on_lost: Callable[[], None]) -> None:
+        """The callbacks run in the lease's thread."""
+        self._thread = threading.Thread(
+            target=self._keep, args=(on_dead, on_lost), name="bus-lease", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join(1)
+
+    def unlock(self, *, keep_file: bool) -> None:
+        if self._lock:
+            if not keep_file:
+                remove_lock(self.row.lock)
+            self._lock.close()
+
+    def _keep(self, on_dead: Callable[[ProcessRow], None], on_lost: Callable[[], None]) -> None:
+        connected = False
+        beaten = looked = time.monotonic()
+        while not self._stopping.wait(min(self._heartbeat / 2, _LONGEST_TICK)):
+            try:
+                if not connected:
+                    self._driver.connect()
+                    connected = True
+                due = time.monotonic() - beaten >= self._heartbeat / 2
+                rows = self._look(beat=due)
+            except (StorageFault, SetupError):  # The committer meets the same fault, and logs it.
+                if connected:
+                    self._driver.rollback()
+                self._watched.clear()
+                continue
+            now = time.monotonic()
+            if now - looked > self.row.lease / 2:  # We were frozen or locked out; so were they?
+                self._watched.clear()
+            beaten, looked = now if due else beaten, now
+            if self.row.id not in rows:
+                on_lost()
+            for dead in self._dead(rows, now):
+                on_dead(dead)
+        if connected:
+            self._driver.close()
+
+    def _look(self, *, beat: bool) -> dict[str, ProcessRow]:
+        self._driver.begin()
+        store = Store(self._driver)
+        rows = {row.id: row for row in store.processes()}
+        if beat and (mine := rows.get(self.row.id)):
+            store.update(mine, beat=mine.beat + 1)
+        self._driver.commit()
+        return rows
+
+    def _dead(self, rows: dict[str, ProcessRow], now: float) -> list[ProcessRow]:
+        watched = {}
+        for row in rows.values():
+            beat, since = self._watched.get(row.id, (row.beat, now))
+            watched[row.id] = (row.beat, since if beat == row.beat else now)
+        self._watched = watched
+        return [
+            row
+            for row in rows.values()
+            if row.id != self.row.id
+            and (now - watched[row.id][1] > row.lease or is_released(row.lock))
+        ]

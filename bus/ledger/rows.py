@@ -1,0 +1,155 @@
+"""The ledger's records. Each class is one table of `schema.py`, column for column."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Row:
+    TABLE: ClassVar[str]
+    KEY: ClassVar[tuple[str, ...]]
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class TaskRow(Row):
+    """A task as its agent knows it. With no fingerprint, a cancel came before the request."""
+
+    TABLE = "tasks"
+    KEY = ("id", "sender")
+
+    id: str
+    sender: str  # A digest of `caller`, which may be any text.
+    caller: str
+    reply_to: str | None
+    bare: int = 0  # From a plain AMQP client, which gets the result and no update.
+    fingerprint: str | None = None
+    state: str
+    seq: int = 0
+    prompts: str = "[]"  # Open questions, its children's included.
+    owner: str | None = None
+    attempt: int = 0  # The fence: only the owner's current attempt may commit.
+    running: int = 0
+    crashes: int = 0
+    company: int | None = None
+    step_tokens: int = 0
+    loose_tokens: int = 0  # Reported outside any step, and so again by each replay.
+    child_tokens: int = 0
+    created_at: float
+    deadline: float
+    ended_at: float | None = None
+    expires_at: float
+
+    @property
+    def ref(self) -> str:
+        return f"{self.id}/{self.sender}"
+
+    @property
+    def tokens(self) -> int:
+        return self.step_tokens + self.loose_tokens + self.child_tokens
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class CallRow(Row):
+    """A task as its caller knows it. With no fingerprint, it was sent from another ledger."""
+
+    TABLE = "calls"
+    KEY = ("id",)
+
+    id: str
+    caller: str
+    parent: str | None = None  # The ref of the task that delegated it.
+    step: str | None = None  # The memo of the step in which it did.
+    agent: str
+    epoch: int = 1  # Of the agent's ledger, when the request was last sent.
+    fingerprint: str | None = None
+    detached: int = 0
+    admitted: int = 1
+    counted: int = 0  # Its keeper must hear when this one ends.
+    requester: str | None = None
+    origin: str = "{}"
+    state: str
+    seq: int = -1
+    prompts: str = "[]"
+    answered: str = "[]"
+    tokens: int = 0
+    created_at: float
+    deadline: float
+    canceled_at: float | None = None
+    cancel_reason: str | None = None
+    given_up: int = 0  # Its parent saw it end unconfirmed, and must see the same on replay.
+    ended_at: float | None = None
+    collected: int = 0
+    collector: str | None = None
+    expires_at: float
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class ReceiptRow(Row):
+    """A plain message that must not be handled twice, or that may be what killed a process."""
+
+    TABLE = "receipts"
+    KEY = ("id",)
+
+    id: str
+    owner: str | None = None
+    crashes: int = 0
+    done: int = 0
+    reply: bytes | None = None
+    expires_at: float
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class OutboxRow(Row):
+    TABLE = "outbox"
+    KEY = ("id",)
+
+    id: str
+    owner: str | None
+    due: float = 0
+    label: bytes  # The address and properties, as JSON.
+    body: bytes
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class ProcessRow(Row):
+    """A lease on all that the process owns, kept by counting `beat` up."""
+
+    TABLE = "processes"
+    KEY = ("id",)
+
+    id: str
+    beat: int = 0
+    lease: float
+    lock: str | None  # A file that it holds locked, for neighbours on its machine to try.
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class MemberRow(Row):
+    """A task of a tree that this agent keeps."""
+
+    TABLE = "members"
+    KEY = ("root", "id")
+
+    root: str
+    id: str
+    parent: str | None
+    chain: str
+    state: str  # waiting, open, closed, or withdrawn before it opened
+    tokens: int = 0
+    asked_at: float
+    expires_at: float
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class ScopeRow(Row):
+    """What a task with a budget, and all beneath it, have spent."""
+
+    TABLE = "scopes"
+    KEY = ("root", "id")
+
+    root: str
+    id: str
+    turns: int = 1
+    open_tasks: int = 1
+    tokens: int = 0
+    expires_at: float

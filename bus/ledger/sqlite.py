@@ -1,0 +1,128 @@
+"""The SQLite driver, on a file or in memory."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bus.errors import SetupError
+from bus.ledger.driver import Driver, StorageFault
+from bus.ledger.schema import stored_version
+
+_LOCK_PATIENCE = 5
+# A full check reads every page, which past this size would slow each restart.
+_CHECKED_BYTES = 128 * 1024 * 1024
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+class SqliteDriver(Driver):
+    def __init__(self, place: Path | str) -> None:
+        """`place` is a file, or the name of a database in this process's memory."""
+        self._file = place if isinstance(place, Path) else None
+        self._uri = self._file.absolute().as_uri() if self._file else memory_uri(str(place))
+        self.label = str(self._file or "in memory")
+        self.lock_folder = self._file.absolute().parent / "locks" if self._file else None
+        self._db: sqlite3.Connection
+
+    def connect(self) -> None:
+        try:
+            if self._file:
+                self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if not self._file.exists():
+                    self._file.touch(mode=0o600)
+            self._db = self._open(self._uri)
+            self._patiently(lambda: self._unless_busy("PRAGMA journal_mode = WAL"))
+            self._patiently(lambda: self._unless_busy("PRAGMA synchronous = FULL"))
+            self._patiently(lambda: self._unless_busy("PRAGMA journal_size_limit = 16777216"))
+        except (OSError, sqlite3.Error, StorageFault) as error:
+            raise self._unusable(error) from None
+
+    def check(self) -> None:
+        """Refuse a damaged or newer file before anything is written to it."""
+        if not self._file or not self._file.is_file():
+            return
+        try:
+            self._db = self._open(f"{self._uri}?mode=ro", _LOCK_PATIENCE)
+            with contextlib.closing(self._db):
+                self._db.execute("BEGIN")
+                stored_version(self)
+                if self._file.stat().st_size <= _CHECKED_BYTES:
+                    (verdict,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
+                    if verdict != "ok":
+                        raise self.damaged(" ".join(verdict.split()))
+        except (sqlite3.Error, StorageFault) as error:
+            cause = error.__cause__ or error
+            if _code(cause) in (*_DAMAGE, sqlite3.SQLITE_ERROR):
+                raise self.damaged(str(cause)) from None
+            if _code(cause) != sqlite3.SQLITE_READONLY:  # That is a crash's journal to roll back.
+                raise self._unusable(cause) from None
+
+    def begin_at_once(self) -> bool:
+        return self._unless_busy("BEGIN IMMEDIATE")
+
+    def begin(self) -> None:
+        self._patiently(self.begin_at_once)
+
+    def execute(self, sql: str, values: Sequence[object] = ()) -> list[tuple[Any, ...]]:
+        try:
+            return self._db.execute(sql, values).fetchall()
+        except sqlite3.DatabaseError as error:
+            if _code(error) in _DAMAGE:
+                raise StorageFault(self.damaged(str(error)).message) from error
+            if isinstance(error, sqlite3.OperationalError):
+                raise StorageFault(str(error)) from error
+            raise
+
+    def commit(self) -> None:
+        self._patiently(lambda: self._unless_busy("COMMIT"))
+
+    def rollback(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self._db.rollback()
+
+    def tables(self) -> set[str]:
+        return {name for (name,) in self.execute("SELECT name FROM sqlite_master")}
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _open(self, uri: str, patience: float = 0) -> sqlite3.Connection:
+        return sqlite3.connect(
+            uri, uri=True, timeout=patience, isolation_level=None, check_same_thread=False
+        )
+
+    def _unless_busy(self, sql: str) -> bool:
+        try:
+            self.execute(sql)
+        except StorageFault as fault:
+            if _code(fault.__cause__) in _BUSY:
+                return False
+            raise
+        return True
+
+    def _patiently(self, attempt: Callable[[], bool]) -> None:
+        """SQLite's own wait backs off to 100 ms, which starves one replica of a busy pair."""
+        started = time.monotonic()
+        while not attempt():
+            waited = time.monotonic() - started
+            if waited > _LOCK_PATIENCE:
+                raise StorageFault("another process keeps it locked; is one stopped or frozen?")
+            time.sleep(min(0.0003 + waited / 10, 0.02))
+
+    def _unusable(self, error: BaseException) -> SetupError:
+        return SetupError(
+            f"cannot open the ledger {self.label} ({error}); "
+            "set BUS_LEDGER to a folder that this user can write to",
+            code="ledger_unusable",
+        )
+
+
+def memory_uri(name: str) -> str:
+    return f"file:/{name}?vfs=memdb"
+
+
+def _code(error: BaseException | None) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF

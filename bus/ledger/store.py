@@ -1,0 +1,251 @@
+"""Every query on the ledger, by name."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import cache
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+from bus.ledger.driver import Driver
+from bus.ledger.rows import CallRow, MemberRow, OutboxRow, ProcessRow, Row, TaskRow
+
+R = TypeVar("R", bound=Row)
+KEPT_UPDATES = 1000
+_PRUNED_AT_ONCE = 200
+_WORK_TABLES = ("bodies", "updates", "memos")
+
+
+class _Table(NamedTuple):
+    columns: tuple[str, ...]
+    values: Callable[[Row], tuple[object, ...]]
+    select: str
+    insert: str
+    by_key: str
+
+
+def _describe(cls: type[Row]) -> _Table:
+    columns = tuple(column.name for column in fields(cls))
+    names, marks = ", ".join(columns), ", ".join("?" * len(columns))
+    return _Table(
+        columns,
+        attrgetter(*columns),
+        f"SELECT {names} FROM {cls.TABLE}",
+        f"INSERT INTO {cls.TABLE} ({names}) VALUES ({marks})",
+        " AND ".join(f"{column} = ?" for column in cls.KEY),
+    )
+
+
+_TABLES = {cls.TABLE: _describe(cls) for cls in Row.__subclasses__()}
+
+
+@cache
+def _update(table: str, columns: tuple[str, ...]) -> str:
+    changes = ", ".join(f"{column} = ?" for column in columns)
+    return f"UPDATE {table} SET {changes} WHERE {_TABLES[table].by_key}"
+
+
+class Store:
+    """Valid within one transaction. Values are always bound, never written into the SQL."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._read = driver.execute
+        self.writes = 0
+
+    # Any row
+
+    def get(self, cls: type[R], *key: str) -> R | None:
+        return next(iter(self._select(cls, _TABLES[cls.TABLE].by_key, *key)), None)
+
+    def insert(self, row: Row) -> None:
+        table = _TABLES[row.TABLE]
+        self._write(table.insert, *table.values(row))
+
+    def update(self, row: Row, **changes: object) -> None:
+        key = [getattr(row, column) for column in row.KEY]
+        self._write(_update(row.TABLE, tuple(changes)), *changes.values(), *key)
+        for column, value in changes.items():
+            setattr(row, column, value)
+
+    def delete(self, cls: type[Row], *key: str) -> None:
+        self._write(f"DELETE FROM {cls.TABLE} WHERE {_TABLES[cls.TABLE].by_key}", *key)
+
+    def meta(self, name: str) -> str | None:
+        found: str | None = self._one("SELECT value FROM meta WHERE name = ?", name)
+        return found
+
+    def set_meta(self, name: str, value: str) -> None:
+        sql = "INSERT INTO meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = ?"
+        self._write(sql, name, value, value)
+
+    # What belongs to a record: a task's ref or a call's id
+
+    def body(self, record: str) -> bytes:
+        """The request while the record is open, and the result once it has ended."""
+        return bytes(self._one("SELECT body FROM bodies WHERE record = ?", record) or b"")
+
+    def set_body(self, record: str, body: bytes) -> None:
+        sql = "INSERT INTO bodies VALUES (?, ?) ON CONFLICT (record) DO UPDATE"
+        self._write(f"{sql} SET body = excluded.body", record, body)
+
+    def updates(self, record: str, after: int) -> list[tuple[int, bytes]]:
+        sql = "SELECT seq, body FROM updates WHERE record = ? AND seq > ? ORDER BY seq"
+        return self._read(sql, (record, after))
+
+    def add_update(self, record: str, seq: int, body: bytes) -> None:
+        sql = "INSERT INTO updates VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+        self._write(sql, record, seq, body)
+        if seq > KEPT_UPDATES:
+            self._write(
+                "DELETE FROM updates WHERE record = ? AND seq <= ?", record, seq - KEPT_UPDATES
+            )
+
+    def memos(self, record: str) -> dict[str, bytes]:
+        return dict(self._read("SELECT name, body FROM memos WHERE record = ?", (record,)))
+
+    def memo(self, record: str, name: str) -> bytes | None:
+        found: bytes | None = self._one(
+            "SELECT body FROM memos WHERE record = ? AND name = ?", record, name
+        )
+        return found
+
+    def set_memo(self, record: str, name: str, body: bytes) -> None:
+        sql = "INSERT INTO memos VALUES (?, ?, ?) ON CONFLICT (record, name) DO UPDATE"
+        self._write(f"{sql} SET body = excluded.body", record, name, body)
+
+    def notices(self, record: str, kind: str) -> list[str]:
+        """Newest first. A notice may come before its task does."""
+        sql = "SELECT value FROM notices WHERE record = ? AND kind = ? ORDER BY expires_at DESC"
+        return [value for (value,) in self._read(sql, (record, kind))]
+
+    def add_notice(self, record: str, kind: str, value: str, expires_at: float) -> None:
+        sql = "INSERT INTO notices VALUES (?, ?, ?, ?) ON CONFLICT (record, kind, value) DO UPDATE"
+        self._write(f"{sql} SET expires_at = excluded.expires_at", record, kind, value, expires_at)
+
+    def drop_notice(self, record: str, kind: str, value: str) -> None:
+        sql = "DELETE FROM notices WHERE record = ? AND kind = ? AND value = ?"
+        self._write(sql, record, kind, value)
+
+    def forget(self, row: TaskRow | CallRow) -> None:
+        record = row.ref if isinstance(row, TaskRow) else row.id
+        for table in _WORK_TABLES:
+            self._write(f"DELETE FROM {table} WHERE record = ?", record)
+        self.delete(type(row), *(getattr(row, column) for column in row.KEY))
+
+    # Tasks
+
+    def task(self, ref: str) -> TaskRow | None:
+        return self.get(TaskRow, *ref.split("/"))
+
+    def tasks_with_id(self, task_id: str) -> list[TaskRow]:
+        return self._select(TaskRow, "id = ?", task_id)
+
+    def open_tasks(self, owner: str | None = None) -> list[TaskRow]:
+        if owner is None:
+            return self._select(TaskRow, "ended_at IS NULL")
+        return self._select(TaskRow, "ended_at IS NULL AND owner = ?", owner)
+
+    def orphans(self, limit: int) -> list[TaskRow]:
+        where = "ended_at IS NULL AND owner IS NULL ORDER BY created_at LIMIT ?"
+        return self._select(TaskRow, where, limit)
+
+    def unfinished(self) -> int:
+        tasks = self._one("SELECT count(*) FROM tasks WHERE ended_at IS NULL")
+        return int(tasks + self._one("SELECT count(*) FROM outbox"))
+
+    # Calls
+
+    def children(self, parent: str) -> list[CallRow]:
+        return self._select(CallRow, "parent = ?", parent)
+
+    def asking_children(self, parent: str) -> list[CallRow]:
+        return self._select(CallRow, "parent = ? AND prompts <> '[]' ORDER BY id", parent)
+
+    def open_calls(self, since: float = 0) -> list[CallRow]:
+        return self._select(CallRow, "ended_at IS NULL AND created_at >= ?", since)
+
+    def calls_before_epoch(self, agent: str, epoch: int) -> list[CallRow]:
+        return self._select(CallRow, "ended_at IS NULL AND agent = ? AND epoch < ?", agent, epoch)
+
+    def uncollected(self, ended_before: float, limit: int) -> list[CallRow]:
+        where = "collected = 0 AND ended_at IS NOT NULL AND ended_at < ? AND collector IS NULL"
+        return self._select(CallRow, f"{where} ORDER BY ended_at LIMIT ?", ended_before, limit)
+
+    def mark_collected(self, call_id: str) -> None:
+        self._write("UPDATE calls SET collected = 1 WHERE id = ?", call_id)
+
+    # Trees
+
+    def members(self, root: str, state: str, limit: int = 10**9, skip: int = 0) -> list[MemberRow]:
+        where = "root = ? AND state = ? ORDER BY asked_at LIMIT ? OFFSET ?"
+        return self._select(MemberRow, where, root, state, limit, skip)
+
+    def waiting_children(self, root: str, parent: str, limit: int = 10**9) -> list[MemberRow]:
+        where = "root = ? AND parent = ? AND state = 'waiting' LIMIT ?"
+        return self._select(MemberRow, where, root, parent, limit)
+
+    # The outbox
+
+    def due_mail(self, owner: str, now: float, limit: int) -> list[str]:
+        sql = "SELECT id FROM outbox WHERE owner = ? AND due <= ? ORDER BY due, id LIMIT ?"
+        return [row_id for (row_id,) in self._read(sql, (owner, now, limit))]
+
+    def postpone(self, row_id: str, due: float) -> None:
+        self._write("UPDATE outbox SET due = ? WHERE id = ?", due, row_id)
+
+    def has_mail(self, owner: str) -> bool:
+        return bool(self._one("SELECT 1 FROM outbox WHERE owner = ? LIMIT 1", owner))
+
+    def adopt_mail(self, owner: str) -> None:
+        if self._one("SELECT 1 FROM outbox WHERE owner IS NULL LIMIT 1"):
+            self._write("UPDATE outbox SET owner = ? WHERE owner IS NULL", owner)
+
+    def drop_mail(self) -> None:
+        self._write(f"DELETE FROM {OutboxRow.TABLE}")
+
+    # Processes
+
+    def processes(self) -> list[ProcessRow]:
+        return self._select(ProcessRow, "TRUE")
+
+    def process_ids(self) -> list[str]:
+        return [process for (process,) in self._read("SELECT id FROM processes", ())]
+
+    def disown(self, process: str, *, crashed: bool) -> None:
+        """Free all that a process held, its tasks aside."""
+        self._write("UPDATE outbox SET owner = NULL WHERE owner = ?", process)
+        sql = "UPDATE receipts SET owner = NULL, crashes = crashes + ? WHERE owner = ?"
+        self._write(sql, int(crashed), process)
+        late = "collected = 0 AND ended_at IS NOT NULL"
+        self._write(f"UPDATE calls SET collector = NULL WHERE {late} AND collector = ?", process)
+
+    # Retention
+
+    def prune(self, now: float) -> bool:
+        """Delete some of what has expired. Returns whether there may be more."""
+        due = f"expires_at < ? LIMIT {_PRUNED_AT_ONCE}"
+        # An open task past its time is still its agent's to end, and to report.
+        tasks = self._select(TaskRow, f"ended_at IS NOT NULL AND {due}", now)
+        calls = self._select(CallRow, due, now)
+        expired: list[TaskRow | CallRow] = [*tasks, *calls]
+        for row in expired:
+            self.forget(row)
+        more = _PRUNED_AT_ONCE in (len(tasks), len(calls))
+        for table in ("notices", "receipts", "members", "scopes"):
+            times = self._read(f"SELECT expires_at FROM {table} WHERE {due}", (now,))
+            if times:
+                self._write(f"DELETE FROM {table} WHERE expires_at <= ?", max(times)[0])
+                more = more or len(times) == _PRUNED_AT_ONCE
+        return more
+
+    def _select(self, cls: type[R], where: str, *values: object) -> list[R]:
+        table = _TABLES[cls.TABLE]
+        rows = self._read(f"{table.select} WHERE {where}", values)
+        return [cls(**dict(zip(table.columns, row, strict=True))) for row in rows]
+
+    def _one(self, sql: str, *values: object) -> Any:
+        rows = self._read(sql, values)
+        return rows[0][0] if rows else None
+
+    def _write(self, sql: str, *values: object) -> Sequence[object]:
+        self.writes += 1
+        return self._read(sql, values)

@@ -1,0 +1,188 @@
+"""A task on its agent's side: accepted, ended, canceled, attached to."""
+
+from bus.errors import Conflict, InvalidMessage, TaskCanceled
+from bus.ledger.rows import TaskRow
+from bus.rules.assignment import Assignment
+from bus.rules.ids import task_ref
+from bus.transactions import caller, reports
+from bus.transactions.tx import Tx
+from bus.wire.codec import clip
+from bus.wire.context import State
+from bus.wire.envelope import AgentMessage, encode, expires_at, stored, via
+from bus.wire.failures import as_failed
+from bus.wire.names import folded
+from bus.wire.notes import Attach, Progress, Stop
+from bus.wire.parcels import parcel_for
+from bus.wire.payloads import Metrics
+from bus.wire.results import Ending, deadline_passed, ending_of, result_message, stopped
+
+# Each ledger that takes an agent over numbers its updates above those of the one before.
+_UPDATES_PER_EPOCH = 10**9
+
+
+def accept(
+    tx: Tx, work: Assignment, message: AgentMessage, body: bytes, longest: float | None
+) -> TaskRow | None:
+    """Store a request. Returns the task if it is new, and now this process's to run."""
+    task_id, reply_to = str(work.id), via(message).reply_to
+    rows = tx.store.tasks_with_id(task_id)
+    if known := _sent_by(rows, work.caller):
+        _repeat(tx, known, work, reply_to)
+        return None
+    deadline = work.deadline or tx.now + tx.seat.tuning.deadline
+    row = _new_row(tx, task_id, work.caller, reply_to, max(deadline, expires_at(message)))
+    row.deadline = min(deadline, tx.now + longest) if longest else deadline
+    row.bare, row.fingerprint = int(work.bare), work.fingerprint
+    row.owner, row.attempt, row.running = tx.seat.process.id, 1, 1
+    tx.store.insert(row)
+    tx.store.set_body(row.ref, body)
+    if work.bare:
+        details = {"text": work.request.command, "reply_to": reply_to, "deadline": row.deadline}
+        tx.event(State.SUBMITTED, task_id, tx.seat.name, work.caller, root=task_id, **details)
+    if tombstone := next((r for r in rows if r.bare and r.fingerprint is None), None):
+        errors = ending_of(stored(tx.store.body(tombstone.ref))).errors
+        finish(tx, row, Ending(State.CANCELED, errors=errors))
+    elif tx.now >= row.deadline:
+        finish(tx, row, deadline_passed(tx.seat.name, task_id))
+    return row if row.ended_at is None else None
+
+
+def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
+    """Write the final state, send the result, and cancel the children that are still open."""
+    agent, tuning = tx.seat.name, tx.seat.tuning
+    overdue = tx.now >= row.deadline
+    if overdue:
+        ending = deadline_passed(agent, row.id)
+    keep_until = max(row.expires_at, tx.now + tuning.retention)
+    try:
+        message = _result(tx, row, ending, keep_until)
+        body = encode(message, tuning.message_bytes, tuning.message_depth)
+    except InvalidMessage as error:
+        ending = unsendable(error, agent, row.id)
+        message = _result(tx, row, ending, keep_until)
+        body = message.to_json()
+    tx.store.update(
+        row, state=ending.state.value, ended_at=tx.now, prompts="[]", expires_at=keep_until
+    )
+    tx.store.set_body(row.ref, body)
+    for address in reports.audience(tx, row, for_result=True):
+        tx.send(parcel_for(message, body, address))
+    why = {"text": ending.errors[0].message, "code": ending.errors[0].code} if ending.errors else {}
+    tx.event(ending.state, row.id, agent, row.caller, attempt=row.attempt, tokens=row.tokens, **why)
+    out_of_time = ending == deadline_passed(agent, row.id) if ending.errors else False
+    for child in tx.store.children(row.ref):
+        if not child.detached:
+            caller.cancel(tx, child, f"its parent ended as {ending.state}", out_of_time=out_of_time)
+
+
+def unsendable(error: InvalidMessage, agent: str, task_id: str) -> Ending:
+    why = InvalidMessage(f"the result cannot be sent: {error.message}", code=error.code)
+    return Ending(State.FAILED, errors=as_failed(why, agent, task_id))
+
+
+def cancel(tx: Tx, task_id: str, message: AgentMessage, reason: str | None) -> None:
+    """End a task, or leave a tombstone for one that is still in the queue."""
+    note = message.bus if isinstance(message.bus, Stop) else None
+    sender, reply_to = folded(message.sender.agent_id), via(message).reply_to
+    row = find(tx, task_id, sender, note.caller if note else None)
+    if row is None:
+        owner = (note and note.caller) or sender
+        home = (note and note.reply_to) or reply_to
+        row = _new_row(tx, task_id, owner, home, tx.now + tx.seat.tuning.deadline)
+        row.bare = int(note is None)
+        row.expires_at = max(row.expires_at, expires_at(message))
+        tx.store.insert(row)
+    if note and reply_to:
+        _inform(tx, row, reply_to, reports.WATCHER)
+    if row.ended_at is not None:
+        return
+    if note and note.deadline_passed:
+        ending = deadline_passed(tx.seat.name, task_id)
+    else:
+        why = f"canceled by {clip(sender, 80)}" + (f": {clip(reason, 1000)}" if reason else "")
+        ending = stopped(State.CANCELED, TaskCanceled(why), tx.seat.name, task_id)
+    finish(tx, row, ending)
+    tx.touch(row.ref)
+
+
+def attach(tx: Tx, task_id: str, message: AgentMessage, note: Attach) -> None:
+    sender = folded(message.sender.agent_id)
+    seat = tx.seat
+    address = seat.topology.reply_address(via(message).reply_to, sender, "mail")
+    if address is None:
+        return
+    queue = seat.topology.queue_name(sender, "mail") if address.exchange else address.key
+    if row := find(tx, task_id, sender, note.caller):
+        _inform(tx, row, queue, reports.WATCHER)
+        reports.repeat_updates(tx, row, address, note.after)
+    else:  # It may still be in the queue.
+        until = max(expires_at(message), tx.now + seat.tuning.deadline)
+        reports.watch(tx, task_id, queue, until)
+        tx.post(tx.note(Progress(state=State.SUBMITTED, seq=0), sender, task_id, until), address)
+
+
+def find(tx: Tx, task_id: str, sender: str, named_caller: str | None) -> TaskRow | None:
+    """The named caller's task with this id; else the sender's own, or failing that anyone's."""
+    rows = tx.store.tasks_with_id(task_id)
+    if named_caller:
+        return _sent_by(rows, named_caller)
+    return _sent_by(rows, sender) or next(iter(rows), None)
+
+
+def _sent_by(rows: list[TaskRow], sender: str) -> TaskRow | None:
+    return next((row for row in rows if row.ref == task_ref(row.id, sender)), None)
+
+
+def _new_row(tx: Tx, task_id: str, sender: str, reply_to: str | None, until: float) -> TaskRow:
+    return TaskRow(
+        id=task_id,
+        sender=task_ref(task_id, sender).partition("/")[2],
+        caller=sender,
+        reply_to=reply_to,
+        state=State.SUBMITTED.value,
+        seq=(tx.seat.epoch - 1) * _UPDATES_PER_EPOCH,
+        created_at=tx.now,
+        deadline=until,
+        expires_at=until + tx.seat.tuning.retention,
+    )
+
+
+def _repeat(tx: Tx, row: TaskRow, work: Assignment, reply_to: str | None) -> None:
+    """A request that comes again is answered like an attach, unless it differs."""
+    address = tx.seat.topology.reply_address(reply_to, work.caller, "mail")
+    if address is None:
+        return
+    if row.fingerprint not in (None, work.fingerprint):
+        error = Conflict("this key or id already names a task with other content; use a new key")
+        ending = stopped(State.REJECTED, error, tx.seat.name, row.id)
+        ttl = tx.ttl_until(row.expires_at)
+        tx.post(result_message(ending, row.id, tx.seat.name, work.caller, ttl=ttl), address)
+    elif row.ended_at is not None:
+        reports.repeat_result(tx, row, address)
+    else:
+        if reply_to:
+            _inform(tx, row, reply_to, reports.BARE_WATCHER if work.bare else reports.WATCHER)
+        if not work.bare:
+            reports.repeat_updates(tx, row, address, row.seq - 1)
+
+
+def _inform(tx: Tx, row: TaskRow, queue: str, kind: str) -> None:
+    """Make sure that the result reaches this queue, now or when there is one."""
+    if row.ended_at is not None:
+        address = tx.seat.topology.reply_address(queue, row.caller, "mail")
+        assert address
+        reports.repeat_result(tx, row, address)
+    elif queue != row.reply_to or (row.bare and kind == reports.WATCHER):
+        reports.watch(tx, row.id, queue, row.expires_at, kind)
+
+
+def _result(tx: Tx, row: TaskRow, ending: Ending, until: float) -> AgentMessage:
+    metrics = Metrics(
+        duration_ms=max(0, round((tx.now - row.created_at) * 1000)),
+        tokens_consumed=row.tokens,
+        retry_count=max(0, row.attempt - 1),
+    )
+    ttl = until - tx.now
+    return result_message(
+        ending, row.id, tx.seat.name, row.caller, ttl=ttl, seq=row.seq + 1, metrics=metrics
+    )

@@ -1,0 +1,165 @@
+"""The root's agent keeps its tree's accounts: turns, tokens and open tasks.
+
+Every note carries the whole chain, so the keeper holds nothing for a tree until it must count.
+"""
+
+from collections.abc import Sequence
+from uuid import UUID
+
+from pydantic import TypeAdapter
+
+from bus.ledger.rows import MemberRow, ScopeRow
+from bus.rules.admission import Admission, Spent, admit, capped, is_stuck, token_refusal
+from bus.transactions.tx import Tx
+from bus.wire.context import Failure, Hop
+from bus.wire.notes import Exhausted, Verdict
+
+Chain = Sequence[Hop]
+_CHAIN = TypeAdapter(tuple[Hop, ...], config={"defer_build": True})
+_COUNTED = ("turns", "tokens", "open_tasks")
+_PAGE = 16
+
+
+def on_admit(tx: Tx, chain: Chain, until: float) -> None:
+    member = _member(tx, chain)
+    if member is None:
+        admission = _judge(tx, chain)
+        if admission.refusal is None:
+            member = _add_member(tx, chain, "waiting", until)
+        _apply(tx, chain, member, admission, until)
+    elif member.state == "withdrawn":
+        _answer(tx, chain, admit(chain, {}, stopped_above=True).refusal, until)
+    elif member.state != "waiting":  # Asked again: it costs nothing.
+        _answer(tx, chain, None, until)
+
+
+def on_closed(tx: Tx, chain: Chain, until: float) -> None:
+    member = _member(tx, chain)
+    if member is None:  # It overtook its own request for admission.
+        _add_member(tx, chain, "withdrawn", until)
+    elif member.state == "waiting":
+        tx.store.update(member, state="withdrawn")
+    elif member.state == "open":
+        tx.store.update(member, state="closed")
+        for scope in _scopes(tx, chain[0], capped(chain[:-1], "open_tasks"), until):
+            tx.store.update(scope, open_tasks=scope.open_tasks - 1)
+        _let_in(tx, chain[0].task)
+
+
+def on_usage(tx: Tx, chain: Chain, total: int, until: float) -> None:
+    member = _member(tx, chain) or _add_member(tx, chain, "closed", until)
+    spent = total - member.tokens
+    if spent <= 0:
+        return
+    tx.store.update(member, tokens=total)
+    hops = capped(chain, "tokens")
+    for hop, scope in zip(hops, _scopes(tx, chain[0], hops, until), strict=True):
+        known = token_refusal([hop], {hop.task: Spent(tokens=scope.tokens)})
+        tx.store.update(scope, tokens=scope.tokens + spent)
+        refusal = token_refusal([hop], {hop.task: Spent(tokens=scope.tokens)})
+        if refusal and not known:
+            beneath = [_chain_of(m)[-1] for m in _open_beneath(tx, scope.root, hop.task)]
+            for task in (hop, *beneath):
+                tx.tell(task.agent, Exhausted(refusal=refusal), task.task, until)
+
+
+def _judge(tx: Tx, chain: Chain) -> Admission:
+    root = str(chain[0].task)
+    spent = {
+        hop.task: Spent(scope.turns, scope.open_tasks, scope.tokens)
+        for hop in capped(chain[:-1], *_COUNTED)
+        if (scope := tx.store.get(ScopeRow, root, str(hop.task)))
+    }
+    roots = tx.store.tasks_with_id(root)
+    ended = bool(roots) and all(row.ended_at is not None for row in roots)
+    stopped = ended and not any(hop.detached for hop in chain)
+    admission = admit(chain, spent, stopped_above=stopped)
+    if admission.full and _would_deadlock(tx, root, admission.full, chain[-2].task):
+        return admit(chain, spent, stuck={admission.full})
+    return admission
+
+
+def _would_deadlock(tx: Tx, root: str, scope: UUID, asker: UUID) -> bool:
+    members = {UUID(m.id): UUID(m.parent) for m in _open_beneath(tx, root, scope)}
+    # A detached task outlives its parent, and still holds a place in the scope.
+    tree: dict[UUID, UUID | None] = {scope: None}
+    tree |= {task: parent if parent in members else scope for task, parent in members.items()}
+    if asker in tree.values():  # One of its children may yet end.
+        return False
+    asking = {task for task in tree if tx.store.waiting_children(root, str(task), limit=1)}
+    return is_stuck(tree, asking | {asker})
+
+
+def _apply(
+    tx: Tx, chain: Chain, member: MemberRow | None, admission: Admission, until: float
+) -> None:
+    if admission.kind == "wait":
+        return
+    if member and admission.refusal:
+        tx.store.delete(MemberRow, member.root, member.id)
+    elif member:
+        tx.store.update(member, state="open")
+        for scope in _scopes(tx, chain[0], capped(chain[:-1], *_COUNTED), until):
+            tx.store.update(scope, turns=scope.turns + 1, open_tasks=scope.open_tasks + 1)
+    _answer(tx, chain, admission.refusal, until)
+
+
+def _let_in(tx: Tx, root: UUID) -> None:
+    """A place came free: judge those who wait, oldest first."""
+    passed = 0
+    while waiting := tx.store.members(str(root), "waiting", _PAGE, passed):
+        for member in waiting:
+            chain = _chain_of(member)
+            admission = _judge(tx, chain)
+            if admission.full == root:
+                return
+            passed += admission.kind == "wait"
+            _apply(tx, chain, member, admission, member.expires_at)
+
+
+def _answer(tx: Tx, chain: Chain, refusal: Failure | None, until: float) -> None:
+    tx.tell(chain[-2].agent, Verdict(chain=chain, refusal=refusal), chain[-1].task, until)
+
+
+def _member(tx: Tx, chain: Chain) -> MemberRow | None:
+    return tx.store.get(MemberRow, str(chain[0].task), str(chain[-1].task))
+
+
+def _add_member(tx: Tx, chain: Chain, state: str, until: float) -> MemberRow:
+    member = MemberRow(
+        root=str(chain[0].task),
+        id=str(chain[-1].task),
+        parent=str(chain[-2].task) if len(chain) > 1 else None,
+        chain=_CHAIN.dump_json(tuple(chain), exclude_defaults=True).decode(),
+        state=state,
+        asked_at=tx.now,
+        expires_at=_kept_until(tx, chain[0], until),
+    )
+    tx.store.insert(member)
+    return member
+
+
+def _scopes(tx: Tx, root: Hop, hops: Chain, until: float) -> list[ScopeRow]:
+    scopes = []
+    for hop in hops:
+        scope = tx.store.get(ScopeRow, str(root.task), str(hop.task))
+        if scope is None:
+            expires_at = _kept_until(tx, root, until)
+            scope = ScopeRow(root=str(root.task), id=str(hop.task), expires_at=expires_at)
+            tx.store.insert(scope)
+        scopes.append(scope)
+    return scopes
+
+
+def _kept_until(tx: Tx, root: Hop, until: float) -> float:
+    """A child with a short deadline must not take its tree's accounts with it."""
+    return max([until, *(row.expires_at for row in tx.store.tasks_with_id(str(root.task)))])
+
+
+def _open_beneath(tx: Tx, root: str, scope: UUID) -> list[MemberRow]:
+    task = str(scope)
+    return [m for m in tx.store.members(root, "open") if task in m.chain and m.id != task]
+
+
+def _chain_of(member: MemberRow) -> tuple[Hop, ...]:
+    return _CHAIN.validate_json(member.chain)

@@ -1,0 +1,75 @@
+"""Sends each result, update and control to the transaction that handles it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from bus.ledger.rows import CallRow
+from bus.rules.routing import subject_of
+from bus.transactions import callee, caller, keeper, prompts
+from bus.transactions.attempts import EXHAUSTED
+from bus.transactions.tx import Tx
+from bus.wire import notes
+from bus.wire.envelope import AgentMessage, MessageType, expires_at
+from bus.wire.parcels import Parcel
+from bus.wire.payloads import ControlSignal, ExecutionResult
+from bus.wire.topology import Address
+
+log = logging.getLogger("bus")
+T = TypeVar("T")
+
+
+def run(tx: Tx, job: Callable[[Tx], T]) -> T:
+    """Run a job, and then handle the notes that it sent to its own agent."""
+    result = job(tx)
+    while tx.to_self:
+        handle(tx, tx.to_self.popleft(), b"")
+    return result
+
+
+def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
+    """Returns False for a message that is no business of the task protocol here."""
+    task_id, until = str(subject_of(message)), expires_at(message)
+    match message.payload, message.bus:
+        case ExecutionResult(), note:
+            return caller.on_result(tx, task_id, message, body) or note is not None
+        case _, notes.Progress() as note:
+            caller.on_update(tx, task_id, note)
+        case _ if not tx.seat.is_agent:
+            return False
+        case ControlSignal(reason=reason), _:
+            callee.cancel(tx, task_id, message, reason)
+        case _, notes.Attach() as note:
+            callee.attach(tx, task_id, message, note)
+        case _, notes.Answer() as note:
+            prompts.on_answer(tx, task_id, message, note)
+        case _, notes.Admit(chain=chain):
+            keeper.on_admit(tx, chain, until)
+        case _, notes.Closed(chain=chain):
+            keeper.on_closed(tx, chain, until)
+        case _, notes.Usage(chain=chain, tokens=tokens):
+            keeper.on_usage(tx, chain, tokens, until)
+        case _, notes.Verdict() as note:
+            caller.on_verdict(tx, task_id, note)
+        case _, notes.Exhausted(refusal=refusal):
+            tx.store.add_notice(task_id, EXHAUSTED, refusal.model_dump_json(), until)
+        case _:
+            return False
+    return True
+
+
+def on_unroutable(tx: Tx, parcel: Parcel) -> None:
+    """The broker returned something from the outbox."""
+    exchange, key = parcel.address
+    call = tx.store.get(CallRow, parcel.message_id or "")
+    if call and key.endswith(".tasks"):
+        if call.ended_at is None:
+            caller.on_unroutable(tx, call)
+    elif exchange == tx.seat.topology.agents and key.endswith(".mail"):
+        # A plain AMQP client may have bound its name alone.
+        tx.send(replace(parcel, address=Address(exchange, key.removesuffix(".mail"))))
+    elif parcel.type in (MessageType.REQUEST, MessageType.RESPONSE):
+        tx.bury(parcel, "no_route", f"no queue is bound to {key!r}")
+    else:  # An update or receipt for someone who has left, or a publish that nobody hears.
+        log.debug("nobody receives %r", key)

@@ -1,0 +1,34 @@
+"""Plain messages that need a record: ExactlyOnce ones, and any that has come before."""
+
+from bus.ledger.rows import ReceiptRow
+from bus.transactions.tx import Tx
+
+
+def take(tx: Tx, key: str, expires_at: float) -> ReceiptRow | None:
+    """The message's record, now this process's unless it is done. `None` if a copy is running."""
+    row = tx.store.get(ReceiptRow, key)
+    if row is None:
+        row = ReceiptRow(id=key, owner=tx.seat.process.id, expires_at=expires_at)
+        tx.store.insert(row)
+    elif row.owner is not None:
+        return None
+    elif not row.done:
+        tx.store.update(row, owner=tx.seat.process.id)
+    return row
+
+
+def settle(tx: Tx, key: str, *, remember: bool, reply: bytes | None) -> None:
+    row = tx.store.get(ReceiptRow, key)
+    if row and remember:
+        tx.store.update(row, owner=None, done=1, reply=reply)
+    elif row:
+        tx.store.delete(ReceiptRow, key)
+    tx.touch(key)
+
+
+def put_back(tx: Tx, key: str) -> None:
+    """The handler was interrupted by a clean stop."""
+    row = tx.store.get(ReceiptRow, key)
+    if row and row.owner == tx.seat.process.id:
+        tx.store.update(row, owner=None)
+        tx.touch(key)

@@ -1,0 +1,99 @@
+"""The callee tells its caller, and whoever has attached, how a task stands."""
+
+from collections.abc import Sequence
+
+from pydantic import TypeAdapter
+
+from bus.ledger.rows import TaskRow
+from bus.transactions.tx import Tx
+from bus.wire.context import Prompt, State
+from bus.wire.envelope import stored
+from bus.wire.notes import Progress
+from bus.wire.parcels import parcel_for
+from bus.wire.topology import Address, to_queue
+
+MAX_WATCHERS = 100
+MAX_PROMPTS = 100
+WATCHER, BARE_WATCHER = "watcher", "bare watcher"
+_PROMPTS = TypeAdapter(tuple[Prompt, ...], config={"defer_build": True})
+
+
+def read_prompts(text: str) -> tuple[Prompt, ...]:
+    return () if text == "[]" else _PROMPTS.validate_json(text)
+
+
+def write_prompts(prompts: Sequence[Prompt]) -> str:
+    return _PROMPTS.dump_json(tuple(prompts)).decode() if prompts else "[]"
+
+
+def announce(tx: Tx, row: TaskRow) -> None:
+    """The first update. A task that ends at once never sends it."""
+    if row.state == State.SUBMITTED:
+        _update(tx, row, None, ())
+
+
+def report(tx: Tx, row: TaskRow, text: str) -> None:
+    announce(tx, row)
+    _update(tx, row, text, read_prompts(row.prompts))
+    tx.event("progress", row.id, tx.seat.name, row.caller, text=text)
+
+
+def own_prompts(row: TaskRow) -> list[Prompt]:
+    return [prompt for prompt in read_prompts(row.prompts) if str(prompt.task_id) == row.id]
+
+
+def show_prompts(tx: Tx, row: TaskRow, own: Sequence[Prompt]) -> None:
+    """Pass up the task's own questions and its children's. Past the limit, they wait their turn."""
+    children = tx.store.asking_children(row.ref)
+    below = [prompt for child in children for prompt in read_prompts(child.prompts)]
+    prompts = (*own, *below)[: max(MAX_PROMPTS, len(own))]
+    if prompts != read_prompts(row.prompts):
+        announce(tx, row)
+        _update(tx, row, None, prompts)
+
+
+def audience(tx: Tx, row: TaskRow, *, for_result: bool) -> set[Address]:
+    queues = tx.store.notices(row.id, WATCHER)
+    addresses = {to_queue(queue) for queue in queues}
+    if for_result:
+        addresses |= {to_queue(queue) for queue in tx.store.notices(row.id, BARE_WATCHER)}
+    home = tx.seat.topology.reply_address(row.reply_to, row.caller, "mail")
+    # A bare cancel that overtook its task is not answered: the request will be, when it comes.
+    if home and (not row.bare or (for_result and row.fingerprint)):
+        addresses.add(home)
+    return addresses
+
+
+def watch(tx: Tx, task_id: str, queue: str, expires_at: float, kind: str = WATCHER) -> None:
+    tx.store.add_notice(task_id, kind, queue, expires_at)
+    for oldest in tx.store.notices(task_id, kind)[MAX_WATCHERS:]:
+        tx.store.drop_notice(task_id, kind, oldest)
+
+
+def repeat_result(tx: Tx, row: TaskRow, address: Address) -> None:
+    body = tx.store.body(row.ref)
+    tx.send(parcel_for(stored(body), body, address))
+
+
+def repeat_updates(tx: Tx, row: TaskRow, address: Address, after: int) -> None:
+    """Newest first, so that the first to arrive already gives the present state."""
+    notes = [Progress.model_validate_json(body) for _, body in tx.store.updates(row.ref, after)]
+    if not notes and row.ended_at is None:
+        started = row.state != State.SUBMITTED
+        prompts = read_prompts(row.prompts)
+        notes = [Progress(state=State(row.state), seq=row.seq if started else 0, prompts=prompts)]
+    for note in reversed(notes):
+        tx.post(tx.note(note, row.caller, row.id, row.expires_at), address)
+
+
+def _update(tx: Tx, row: TaskRow, text: str | None, prompts: Sequence[Prompt]) -> None:
+    state = State.INPUT_REQUIRED if prompts else State.WORKING
+    if state != row.state:
+        question = prompts[0].question if prompts else None
+        tx.event(state, row.id, tx.seat.name, row.caller, attempt=row.attempt, text=question)
+    tx.store.update(row, state=state.value, seq=row.seq + 1, prompts=write_prompts(prompts))
+    note = Progress(state=state, seq=row.seq, text=text, prompts=prompts, tokens=row.tokens)
+    tx.store.add_update(row.ref, row.seq, note.model_dump_json().encode())
+    message = tx.note(note, row.caller, row.id, row.expires_at)
+    for address in audience(tx, row, for_result=False):
+        tx.post(message, address)

@@ -1,0 +1,145 @@
+"""An open transaction: the store, plus the messages and signals that commit with it."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+from uuid import UUID
+
+import orjson
+
+from bus.ledger.rows import OutboxRow, ProcessRow
+from bus.ledger.store import Store
+from bus.settings import Tuning
+from bus.wire import events
+from bus.wire.codec import clip
+from bus.wire.envelope import AgentMessage, MessageType, compose
+from bus.wire.notes import AnyNote
+from bus.wire.parcels import Parcel, dead_letter, parcel_for
+from bus.wire.topology import Address, Topology, to_queue
+
+EVERYTHING = "*"
+
+
+@dataclass
+class Seat:
+    """Who commits: one process of one agent or caller."""
+
+    name: str
+    topology: Topology
+    tuning: Tuning
+    process: ProcessRow
+    is_agent: bool
+    ledger_id: str = ""
+    epoch: int = 1
+    seated: bool = True  # False once it has left the ledger.
+    _tickets: "count[int]" = field(default_factory=count)
+
+    @property
+    def mailbox(self) -> str:
+        """The queue for its results and updates."""
+        if self.is_agent:
+            return self.topology.queue_name(self.name, "mail")
+        return self.topology.mailbox(self.ledger_id).name
+
+    @property
+    def orphans(self) -> str:
+        """The subject that is touched when work has lost its process."""
+        return f"orphans:{self.ledger_id}"
+
+    def note(self, note: AnyNote, to: str, about: UUID | str, ttl: float) -> AgentMessage:
+        """An Ack that carries a note about a task."""
+        ttl, task_id = max(ttl, self.tuning.timeout), UUID(str(about))
+        return compose(MessageType.ACK, self.name, to, ttl=ttl, correlation_id=task_id, note=note)
+
+    def ticket(self) -> str:
+        """The id for an outbox row. They sort in the order of issue."""
+        return f"{self.process.id}:{next(self._tickets):012}"
+
+
+class Tx:
+    def __init__(self, store: Store, seat: Seat, now: float, on_commit: Callable[["Tx"], None]):
+        self.store = store
+        self.seat = seat
+        self.now = now
+        self.outgoing: list[tuple[str, Parcel]] = []
+        self.to_self: deque[AgentMessage] = deque()
+        self.touched: set[str] = set()
+        self.peers: list[str] = []
+        self.callbacks: list[Callable[[], object]] = []
+        self._events: list[bytes] = []
+        self._on_commit = on_commit
+
+    def send(self, parcel: Parcel, ticket: str | None = None) -> None:
+        ticket = ticket or self.seat.ticket()
+        self.store.insert(outbox_row(ticket, self.seat.process.id, parcel))
+        self.outgoing.append((ticket, parcel))
+
+    def post(self, message: AgentMessage, address: Address, reply_to: str | None = None) -> None:
+        self.send(parcel_for(message, message.to_json(), address, reply_to))
+
+    def note(self, note: AnyNote, to: str, about: UUID | str, expires_at: float) -> AgentMessage:
+        return self.seat.note(note, to, about, expires_at - self.now)
+
+    def tell(self, agent: str, note: AnyNote, about: UUID | str, expires_at: float) -> None:
+        """A note to an agent. One to this agent is handled within the transaction."""
+        message = self.note(note, agent, about, expires_at)
+        if self.seat.is_agent and agent == self.seat.name:
+            self.to_self.append(message)
+        else:
+            self.post(message, self.seat.topology.address(agent, "mail"))
+
+    def bury(self, parcel: Parcel, reason: str, detail: str) -> None:
+        self.send(dead_letter(self.seat.topology, parcel, reason, detail, self.seat.name, self.now))
+
+    def event(self, event: str, task: str, agent: str, caller: str, **details: Any) -> None:
+        line = {"v": events.VERSION, "at": self.now, "event": event, "task": task, "agent": agent}
+        line["caller"] = caller
+        line |= {key: value for key, value in details.items() if value is not None}
+        if "text" in line:
+            line["text"] = clip(details["text"], events.MAX_TEXT)
+        self._events.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
+
+    def touch(self, subject: str) -> None:
+        """Wake whoever awaits this subject, in any process on the ledger."""
+        self.touched.add(subject)
+
+    def after(self, callback: Callable[[], object]) -> None:
+        self.callbacks.append(callback)
+
+    def ttl_until(self, moment: float) -> float:
+        return max(moment - self.now, self.seat.tuning.timeout)
+
+    def seal(self) -> None:
+        if self._events:
+            self.send(Parcel(to_queue(self.seat.topology.events), b"".join(self._events)))
+        if self.store.writes or self.touched:
+            me = self.seat.process
+            processes = self.store.process_ids()
+            self.peers = [process for process in processes if process != me.id]
+            # New here, or taken for dead: whatever it writes must have a lease behind it.
+            if self.seat.seated and me.id not in processes:
+                self.store.insert(me)
+
+    def committed(self) -> None:
+        self._on_commit(self)
+
+
+def outbox_row(ticket: str, owner: str, parcel: Parcel) -> OutboxRow:
+    label = (
+        *parcel.address,
+        parcel.message_id,
+        parcel.correlation_id,
+        parcel.reply_to,
+        parcel.type,
+        parcel.expires_at,
+        parcel.persistent,
+        parcel.headers,
+    )
+    return OutboxRow(id=ticket, owner=owner, label=orjson.dumps(label), body=parcel.body)
+
+
+def parcel_in(row: OutboxRow) -> Parcel:
+    exchange, key, *properties = orjson.loads(row.label)
+    return Parcel(Address(exchange, key), bytes(row.body), *properties)
