@@ -1,0 +1,165 @@
+"""One run of a task's handler: its fence, its place, and its memory of earlier runs."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from bus.background import unwatched
+from bus.ledger.rows import TaskRow
+from bus.rules.assignment import Assignment
+from bus.runtime.participant import Participant
+from bus.runtime.places import Occupant, Places
+from bus.transactions.attempts import Fenced, fence
+from bus.transactions.recovery import Past
+from bus.transactions.tx import Tx
+from bus.wire.codec import digest
+
+T = TypeVar("T")
+
+
+@dataclass
+class Step:
+    """A step that is running. It counts as running unless something in it awaits the bus."""
+
+    memo: str
+    outer: "Step | None"
+    waits: int = 0
+    ended: bool = False
+
+
+current_attempt: ContextVar["Attempt | None"] = ContextVar("bus_attempt", default=None)
+current_step: ContextVar[Step | None] = ContextVar("bus_step", default=None)
+
+
+class Attempt:
+    def __init__(
+        self, participant: Participant, places: Places, row: TaskRow, work: Assignment
+    ) -> None:
+        self.participant = participant
+        self.work = work
+        self.ref = row.ref
+        self.number = row.attempt
+        self.deadline = row.deadline
+        self.loop = asyncio.get_running_loop()
+        self.past = Past({}, [], [])
+        self.occupant = Occupant(places, row.company, bool(row.running), self._note_running)
+        self.stopped = False
+        self.claimed: set[str] = set()  # The steps, prompts and children met in this run.
+        self._counts: Counter[str] = Counter()
+        self._busy: Counter[asyncio.Task[Any]] = Counter()
+
+    async def commit(self, job: Callable[[Tx, TaskRow], T]) -> T:
+        """If the task is no longer this attempt's, the handler is cancelled instead."""
+        try:
+            return await self.submit(job)
+        except Fenced:
+            self.stop()
+            raise asyncio.CancelledError from None
+
+    def submit(self, job: Callable[[Tx, TaskRow], T]) -> asyncio.Future[T]:
+        return self.participant.transact(lambda tx: job(tx, fence(tx, self.ref, self.number)))
+
+    def recheck(self) -> None:
+        """Something changed: stop if the fence no longer lets this attempt through."""
+        checking = self.submit(lambda tx, row: None)
+        checking.add_done_callback(lambda done: self.stop() if done.exception() else None)
+
+    def stop(self) -> None:
+        """Interrupt the handler, and all it has left running. The fence is already up."""
+        if not self.stopped:
+            self.stopped = True
+            for task in list(self._busy):
+                if task is not asyncio.current_task():
+                    task.cancel()
+
+    def identify(self, kind: str, *content: object) -> str:
+        """Name something by what it is, where it stands and how many like it came before."""
+        step = current_step.get()
+        name = f"{kind}:{digest(step and step.memo, *content)}"
+        self._counts[name] += 1
+        return f"{name}:{self._counts[name]}"
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        if self.stopped:
+            raise asyncio.CancelledError
+        task = asyncio.current_task()
+        assert task
+        self._busy[task] += 1
+        try:
+            yield
+        finally:
+            self._busy[task] -= 1
+            if not self._busy[task]:
+                del self._busy[task]
+
+    @contextlib.asynccontextmanager
+    async def stepping(self, memo: str) -> AsyncIterator[None]:
+        step = Step(memo, current_step.get())
+        with self.interruptible():
+            token = current_step.set(step)
+            self.occupant.steps += 1
+            try:
+                await self._proceed()
+                yield
+            finally:
+                step.ended = True
+                self.occupant.steps -= not step.waits
+                current_step.reset(token)
+                self.occupant.relax()
+
+    @contextlib.asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        with self.interruptible():
+            self._count_wait(+1)
+            self.occupant.relax()
+            try:
+                yield
+            finally:
+                self._count_wait(-1)
+                if not self.stopped:
+                    await self._proceed()
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.time()
+
+    async def _proceed(self) -> None:
+        had_place = self.occupant.holding
+        await self.occupant.proceed()
+        if self.occupant.company and not had_place:
+            await self.commit(lambda tx, row: None)  # A suspect is on record before it runs.
+
+    def _count_wait(self, change: int) -> None:
+        self.occupant.waits += change
+        step = current_step.get()
+        while step:
+            was_running = not step.waits
+            step.waits += change
+            if not step.ended:
+                self.occupant.steps += (not step.waits) - was_running
+            step = step.outer
+
+    def _note_running(self, running: bool) -> None:
+        def note(tx: Tx) -> None:
+            with contextlib.suppress(Fenced):
+                tx.store.update(fence(tx, self.ref, self.number), running=int(running))
+
+        self.participant.soon(note)
+
+
+def awaiting_the_bus() -> contextlib.AbstractAsyncContextManager[None]:
+    """Within a task, lends its place to another for the time being."""
+    attempt = current_attempt.get()
+    return attempt.waiting() if attempt and not attempt.stopped else contextlib.nullcontext()
+
+
+def quietly(future: asyncio.Future[T]) -> asyncio.Future[None]:
+    """Done when the commit is; a fence is no error, as it stops the attempt by itself."""
+    done: asyncio.Future[None] = future.get_loop().create_future()
+    unwatched(future).add_done_callback(lambda _: None if done.done() else done.set_result(None))
+    return done

@@ -1,0 +1,309 @@
+"""From a target and some text to a task on record: as a root, or as another task's child."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypedDict
+from uuid import UUID
+
+from pydantic import ValidationError
+
+from bus.errors import BusError, DeadlineExceeded, InvalidMessage, NoRoute
+from bus.ledger.rows import CallRow, TaskRow
+from bus.rules import ids, routing
+from bus.rules.admission import capped, shape_refusal
+from bus.runtime.attempt import Attempt, current_step
+from bus.runtime.handle import Handle, admitted, waiting_note
+from bus.runtime.participant import Participant
+from bus.runtime.session import Session
+from bus.transactions import attempts, caller
+from bus.transactions.caller import Draft
+from bus.transactions.tx import Tx
+from bus.transport.base import Unroutable
+from bus.wire.artifacts import Artifact
+from bus.wire.codec import digest, dump
+from bus.wire.context import Hop, Limits, Origin, State
+from bus.wire.envelope import AgentEndpoint, MessageType, Party, compose, endpoint, invalid
+from bus.wire.failures import revive
+from bus.wire.names import is_name
+from bus.wire.notes import Terms
+from bus.wire.payloads import ExecutionContext, ExecutionRequest
+
+log = logging.getLogger("bus")
+When = float | timedelta | datetime
+_NO_LIMITS = Limits()
+_LONGEST = 3650 * 86_400
+
+
+class Options(TypedDict, total=False):
+    data: Any
+    key: str | None
+    deadline: When | None
+    budget: Limits | None
+    artifacts: Sequence[Artifact]
+    context: ExecutionContext | None
+
+
+class RootOptions(Options, total=False):
+    origin: Origin | None
+    requester: str | None
+    timeout: float | None
+
+
+class ChildOptions(Options, total=False):
+    detached: bool
+
+
+@dataclass(frozen=True)
+class _Lineage:
+    """What a task takes from where it stands."""
+
+    above: tuple[Hop, ...]
+    origin: Origin
+    requester: str | None
+    trace: str
+    interactive: bool
+    deadline: float
+    detached: bool = False
+    parent: str | None = None
+
+
+async def delegate_root(
+    participant: Participant, target: Party, text: str, options: RootOptions
+) -> Handle:
+    """Returns once the broker has confirmed the request."""
+    _check(options, RootOptions, text)
+    session, seat = participant.session, participant.seat
+    task_id = ids.root_id(seat.topology.team, seat.name, options.get("key"))
+    deadline = options.get("deadline")
+    lineage = _Lineage(
+        above=(),
+        origin=(options.get("origin") or Origin()).model_copy(update={"agent": seat.name}),
+        requester=options.get("requester"),
+        trace=task_id.hex,
+        interactive=True,
+        deadline=moment(seat.tuning.deadline if deadline is None else deadline, "deadline"),
+    )
+    ticket, on_record = seat.ticket(), False
+
+    def record(tx: Tx) -> tuple[CallRow, bool]:
+        row, is_new = caller.open_call(tx, draft, ticket)
+        # The process that first recorded it may have died before the broker had it.
+        return row, is_new or (row.ended_at is None and caller.send_again(tx, row, ticket))
+
+    try:
+        async with asyncio.timeout(options.get("timeout") or seat.tuning.timeout):
+            await session.transport.connected()
+            draft = await _draft(participant, task_id, target, text, options, lineage)
+            with participant.outbox.watching(ticket) as confirmed:
+                on_record = True
+                row, sent = await participant.transact(record)
+                if sent:
+                    await confirmed
+    except TimeoutError:
+        why = participant.ledger.problem
+        error = await session.post.unreachable("the task", may_arrive=on_record, why=why)
+        if on_record:
+            error.message = error.message.replace("may still arrive", "may still arrive and run")
+        error.task_id = str(task_id)
+        raise error from None
+    except Unroutable:
+        raise no_route(session, endpoint(target).agent_id) from None
+    _warn_if_offline(participant, row)
+    return Handle(participant, row.id)
+
+
+async def delegate_child(
+    attempt: Attempt, target: Party, text: str, options: ChildOptions
+) -> Handle:
+    """Returns once the tree's keeper has admitted it; the outbox rides out any outage."""
+    _check(options, ChildOptions, text)
+    participant, work = attempt.participant, attempt.work
+    key, deadline = options.get("key"), options.get("deadline")
+    if key is None:
+        request = _request(work.id, endpoint(target), text, options)
+        identity = attempt.identify("call", _fingerprint(endpoint(target), request, options))
+    else:
+        identity = f"key:{key}"
+    task_id = ids.child_id(work.id, work.caller, identity)
+    attempt.claimed.add(str(task_id))
+    detached = bool(options.get("detached"))
+    lineage = _Lineage(
+        above=work.chain,
+        origin=work.origin,
+        requester=work.requester,
+        trace=work.trace,
+        interactive=work.interactive and not detached,
+        deadline=min(
+            attempt.deadline, math.inf if deadline is None else moment(deadline, "deadline")
+        ),
+        detached=detached,
+        parent=attempt.ref,
+    )
+    if options.get("context") is None:
+        inherited = {"task_id": str(task_id), "phase": endpoint(target).phase}
+        options = {**options, "context": work.request.context.model_copy(update=inherited)}
+
+    def record(tx: Tx, parent: TaskRow) -> tuple[CallRow, bool]:
+        row, is_new = caller.open_call(tx, draft)
+        if is_new:
+            attempts.made_progress(tx, parent)
+        return row, is_new
+
+    with attempt.interruptible():
+        draft = await _draft(participant, task_id, target, text, options, lineage)
+        row, is_new = await attempt.commit(record)
+    if is_new:
+        attempt.occupant.cleared()
+        _warn_if_offline(participant, row)
+    handle = Handle(participant, row.id)
+    if not row.admitted:
+        await admitted(handle)
+    return handle
+
+
+async def find_agent(
+    session: Session, target: str, task_id: UUID, chain: Sequence[str] = ()
+) -> str | None:
+    """The agent that a name, `role:x` or `skill:x` means."""
+    directory = session.directory
+    if routing.is_selector(target):
+        if found := routing.select(target, directory.agents(), task_id, chain):
+            return found
+        # It may have started a moment ago. A miss counts only against a directory that is current.
+        while not await directory.sync():
+            await asyncio.sleep(0.1)
+        return routing.select(target, directory.agents(), task_id, chain)
+    if not is_name(target):
+        return None
+    name = target.lower()
+    if directory.member(name):
+        return name
+    for lane in ("tasks", "inbox"):  # An agent in another language need not publish a card.
+        if await session.transport.inspect(session.topology.queue_name(name, lane)):
+            return name
+    return None
+
+
+def no_route(session: Session, target: str) -> NoRoute:
+    others = [agent for agent in session.directory.agents() if agent.name != target.lower()]
+    return routing.no_route(target, session.topology.team, others)
+
+
+def moment(when: When, what: str) -> float:
+    if isinstance(when, datetime):
+        seconds = when.timestamp() - time.time()
+    else:
+        seconds = when.total_seconds() if isinstance(when, timedelta) else when
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, int | float)
+        or not abs(seconds) < _LONGEST
+    ):
+        raise InvalidMessage(f"{what} takes seconds, a timedelta or a datetime, within ten years")
+    return time.time() + seconds
+
+
+def _check(options: Options, kind: type[Any], text: str) -> None:
+    if unknown := options.keys() - kind.__optional_keys__:
+        known = ", ".join(sorted(kind.__optional_keys__))
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+    if not isinstance(text, str):
+        raise InvalidMessage(f"a task's text is a str, not a {type(text).__name__}; use data=")
+    if not isinstance(options.get("key"), str | None) or options.get("key") == "":
+        raise InvalidMessage("a key is text that is not empty")
+    dump(options.get("key"))
+
+
+def _request(task_id: UUID, to: AgentEndpoint, text: str, options: Options) -> ExecutionRequest:
+    context = options.get("context") or ExecutionContext(
+        task_id=to.task_id or str(task_id),
+        item_id=to.item_id or "",
+        cycle=0,
+        phase=to.phase,
+        workspace_root="",
+        workspace_id="",
+    )
+    try:
+        artifacts = list(options.get("artifacts") or ())
+        return ExecutionRequest(command=text, context=context, input_artifacts=artifacts)
+    except ValidationError as error:
+        raise invalid(error) from None
+
+
+def _fingerprint(to: AgentEndpoint, request: ExecutionRequest, options: Options) -> str:
+    return digest(to.agent_id.lower(), ids.fingerprint(request, options.get("data"), to.phase))
+
+
+async def _draft(
+    participant: Participant,
+    task_id: UUID,
+    target: Party,
+    text: str,
+    options: Options,
+    lineage: _Lineage,
+) -> Draft:
+    session, seat, to = participant.session, participant.seat, endpoint(target)
+    found = await find_agent(session, to.agent_id, task_id, [hop.agent for hop in lineage.above])
+    agent, now = found or "unknown", time.time()
+    request = _request(task_id, to, text, options)
+    try:
+        budget = options.get("budget") or _NO_LIMITS
+        hop = Hop(task=task_id, agent=agent, budget=budget, detached=lineage.detached)
+        terms = Terms(
+            data=options.get("data"),
+            deadline=datetime.fromtimestamp(lineage.deadline, UTC),
+            chain=(*lineage.above, hop),
+            origin=lineage.origin,
+            requester=lineage.requester,
+            trace=lineage.trace,
+            interactive=lineage.interactive,
+        )
+    except ValidationError as error:
+        raise invalid(error) from None
+    message = compose(
+        MessageType.REQUEST,
+        seat.name,
+        to if to.agent_id == agent else to.model_copy(update={"agent_id": agent}),
+        request,
+        ttl=max(0, lineage.deadline - now),
+        message_id=task_id,
+        note=terms,
+    )
+    member, step = session.directory.member(agent), current_step.get()
+    row = CallRow(
+        id=str(task_id),
+        caller=seat.name,
+        parent=lineage.parent,
+        step=step.memo if step and lineage.parent else None,
+        agent=agent,
+        epoch=max(1, member.owner.epoch if member else 1),
+        fingerprint=_fingerprint(to, request, options),
+        detached=int(lineage.detached),
+        admitted=int(not lineage.above),
+        counted=int(bool(capped(lineage.above, "open_tasks", "tokens"))),
+        requester=lineage.requester,
+        origin=lineage.origin.model_dump_json(exclude_none=True),
+        state=State.SUBMITTED.value,
+        created_at=now,
+        deadline=terms.deadline.timestamp(),
+        collected=int(bool(lineage.above) and not lineage.detached),
+        expires_at=lineage.deadline + seat.tuning.retention,
+    )
+    refusal: BusError | None = None
+    if found is None:
+        refusal = no_route(session, to.agent_id)
+    elif shape := shape_refusal(terms.chain):
+        refusal = revive([shape])
+    elif now >= lineage.deadline:
+        refusal = DeadlineExceeded("the deadline had passed before the task was sent", agent=agent)
+    return Draft(row, message, session.post.encode(message), refusal)
+
+
+def _warn_if_offline(participant: Participant, row: CallRow) -> None:
+    if row.ended_at is None and (note := waiting_note(participant, row.agent, queued=False)):
+        log.warning("%s (task %s)", note, row.id)

@@ -1,0 +1,157 @@
+"""Follows the directory stream, so that this process knows the team."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Callable
+
+from pydantic import ValidationError
+
+from bus.background import Background, happens
+from bus.errors import Unreachable
+from bus.rules.routing import AgentInfo
+from bus.rules.team import Member
+from bus.runtime.post import Post
+from bus.runtime.streams import MARK, last_offset, new_mark, reading
+from bus.settings import Tuning
+from bus.transport.base import NotSent, Transport
+from bus.wire.cards import DIRECTORY_ENTRY, Card, Roster
+from bus.wire.parcels import Parcel
+from bus.wire.topology import Topology, to_queue
+
+log = logging.getLogger("bus")
+ROSTER_EVERY = 200
+WINDOW = 2 * ROSTER_EVERY
+MAX_AGENTS = 10_000
+
+
+class Directory:
+    def __init__(
+        self, transport: Transport, post: Post, topology: Topology, tuning: Tuning
+    ) -> None:
+        self._transport = transport
+        self._post = post
+        self._tuning = tuning
+        self._stream = topology.shared_queue(topology.directory)
+        self._members: dict[str, Member] = {}
+        self._awaited: dict[str, asyncio.Event] = {}
+        self._since_roster = 0
+        # Readers take turns by chance, so that they do not all write a roster at once.
+        self._roster_due = ROSTER_EVERY + random.randrange(ROSTER_EVERY // 2)
+        self._background = Background()
+        self._following: asyncio.Task[None] | None = None
+        self._loaded = asyncio.Event()
+        self.on_takeover: list[Callable[[str, int], None]] = []
+
+    async def open(self) -> None:
+        self._transport.on_reconnect.append(lambda _: self._follow_afresh())
+        self._follow_afresh()
+        await self._loaded.wait()
+
+    async def close(self) -> None:
+        await self._background.cancel()
+
+    def member(self, name: str) -> Member | None:
+        return self._members.get(name)
+
+    def agents(self) -> list[AgentInfo]:
+        now = time.time()
+        return [self._members[name].info(now) for name in sorted(self._members)]
+
+    def epochs(self) -> dict[str, int]:
+        return {name: member.owner.epoch for name, member in self._members.items()}
+
+    async def publish(self, entry: Card | Roster, timeout: float) -> bool:
+        """Returns whether the broker confirmed it."""
+        body = entry.model_dump_json().encode()
+        return await self._append(Parcel(to_queue(self._stream.name), body), timeout)
+
+    async def sync(self) -> bool:
+        """Catch up with all that was written before now. False if that cannot be done just now."""
+        if self._transport.connected_since is None or await self._transport.is_blocked():
+            return False
+        mark = new_mark(self._stream)
+        seen = self._awaited[str(mark.message_id)] = asyncio.Event()
+        try:
+            patience = self._tuning.timeout / 2
+            return await self._append(mark, patience) and await happens(seen, patience)
+        finally:
+            del self._awaited[str(mark.message_id)]
+
+    async def _append(self, parcel: Parcel, timeout: float) -> bool:
+        with contextlib.suppress(Unreachable, NotSent):
+            await self._post.deliver(parcel, timeout)
+            return True
+        return False
+
+    def _follow_afresh(self) -> None:
+        """After an outage the stream may be another one, with other offsets."""
+        if self._following:
+            self._following.cancel()
+        self._following = self._background.spawn(self._follow())
+
+    async def _follow(self) -> None:
+        end = await last_offset(self._transport, self._stream, self._tuning.timeout)
+        # The newest roster and all after it give the whole team. With none near, read everything.
+        for start in (max(0, end - WINDOW), 0):
+            async with reading(self._transport, self._stream, start or "first") as reader:
+                past, offset = [], -1
+                while offset < end and (found := await reader.next(self._tuning.timeout)):
+                    offset = found[0]
+                    past.append((found[1].message_id, _entry(found[1])))
+                if start and not any(isinstance(entry, Roster) for _, entry in past):
+                    continue
+                for message_id, entry in past:
+                    self._take(message_id, entry, live=False)
+                past.clear()
+                self._loaded.set()
+                while found := await reader.next():
+                    self._take(found[1].message_id, _entry(found[1]), live=True)
+
+    def _take(self, message_id: str | None, entry: Card | Roster | None, *, live: bool) -> None:
+        now = time.time()
+        self._since_roster += 1
+        if isinstance(entry, Roster):
+            self._since_roster = 0
+            for card in entry.cards:
+                self._hear(card, min(now, card.at.timestamp()), vouched=True)
+        elif entry:
+            # What arrives as it is sent is timed by our clock, not by the sender's.
+            self._hear(entry, now if live else min(now, entry.at.timestamp()), vouched=False)
+        if seen := self._awaited.get(message_id or ""):
+            seen.set()
+        if live and self._since_roster > self._roster_due:
+            self._since_roster = 0
+            self._background.spawn(self.publish(self._roster(now), self._tuning.timeout))
+
+    def _hear(self, card: Card, at: float, *, vouched: bool) -> None:
+        if card.name not in self._members and len(self._members) >= MAX_AGENTS:
+            log.warning("the team has %d agents already; ignoring %s", MAX_AGENTS, card.name)
+            return
+        known = self._members.get(card.name)
+        before = known.owner.epoch if known else 1
+        member = self._members[card.name] = known or Member(card)
+        member.hear(card, at, vouched=vouched)
+        if member.owner.epoch > max(before, 1):
+            for callback in self.on_takeover:
+                callback(card.name, member.owner.epoch)
+
+    def _roster(self, now: float) -> Roster:
+        cards: list[Card] = []
+        for member in self._members.values():
+            standby = [card for card in member.live(now) if card.status == "standby"]
+            others = [card for card in member.serving(now) + standby if card is not member.owner]
+            cards += [member.owner, *others]
+        return Roster(cards=cards)
+
+
+def _entry(parcel: Parcel) -> Card | Roster | None:
+    if parcel.body == MARK:
+        return None
+    try:
+        return DIRECTORY_ENTRY.validate_json(parcel.body)
+    except ValidationError as error:
+        log.info("skipped a directory entry that is no card: %s", error.errors()[0]["msg"])
+        return None

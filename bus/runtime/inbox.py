@@ -1,0 +1,248 @@
+"""Handles plain messages and publishes, each by its delivery mode."""
+
+import asyncio
+import logging
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+
+from bus.background import Background
+from bus.errors import InvalidMessage, Refused, TaskFailed, Unreachable
+from bus.ledger.rows import ReceiptRow
+from bus.rules import crashes
+from bus.rules.assignment import phases_for
+from bus.rules.routing import topic_matches, wants_reply
+from bus.runtime import threads
+from bus.runtime.agent import Agent, Handler, handlers_of
+from bus.runtime.mailroom import Mailroom
+from bus.runtime.participant import Participant
+from bus.runtime.places import Places
+from bus.runtime.retry import ONCE, retrying
+from bus.transactions import receipts
+from bus.transport.base import Consumer, Delivery, Subscription, Unroutable
+from bus.wire.codec import digest
+from bus.wire.context import Failure
+from bus.wire.envelope import (
+    AgentMessage,
+    DeliveryMode,
+    MessageType,
+    answering,
+    expires_at,
+    stored,
+    via,
+)
+from bus.wire.failures import as_failed, describe
+from bus.wire.fields import now
+from bus.wire.names import folded
+from bus.wire.notes import Receipt
+from bus.wire.parcels import parcel_for
+from bus.wire.topology import Queue
+
+log = logging.getLogger("bus")
+Reply = tuple[AgentMessage, bytes]
+
+
+@dataclass
+class Handling:
+    """The message in hand. `passed_on` means that its handler answered or forwarded it itself."""
+
+    message: AgentMessage
+    passed_on: bool = False
+
+
+current_message: ContextVar[Handling | None] = ContextVar("bus_message", default=None)
+
+
+class Inbox:
+    def __init__(self, agent: Agent, participant: Participant, mailroom: Mailroom) -> None:
+        self._agent = agent
+        self._handlers = handlers_of(agent)
+        self._participant = participant
+        self._session = participant.session
+        self._mailroom = mailroom
+        self._places = Places(agent.concurrency)
+        self._consumers: list[Consumer] = []
+        self._background = Background()
+        self._copies: Queue | None = None
+        if patterns := self._handlers.patterns(every_replica=True):
+            process = f"{self._session.process}.{agent.name}"
+            self._copies = self._session.topology.process_queue(process, patterns)
+        mailroom.takers["inbox"] = self._receive
+
+    @property
+    def queue(self) -> Queue:
+        patterns = self._handlers.patterns(every_replica=False)
+        return self._session.topology.agent_queue(self._agent.name, "inbox", patterns)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._consumers) and all(consumer.active for consumer in self._consumers)
+
+    async def start(self) -> None:
+        size = self._agent.concurrency
+        subscriptions = [Subscription(self.queue, partial(self._mailroom.sort, "inbox"), size)]
+        if self._copies:
+            subscriptions.append(Subscription(self._copies, self._receive_copy, size))
+        self._consumers = [self._session.transport.consume(each) for each in subscriptions]
+        for consumer in self._consumers:
+            await consumer.started()
+
+    async def drain(self) -> None:
+        for consumer in self._consumers:
+            await consumer.pause()
+        await self._background.finish(self._session.tuning.drain)
+
+    async def stop(self) -> None:
+        for consumer in self._consumers:
+            await consumer.pause()
+        await self._background.cancel()
+        for consumer in self._consumers:
+            await consumer.close()
+        if self._copies and self._consumers:
+            await self._session.remove(self._copies.name)
+        self._consumers = []
+
+    def _receive(self, delivery: Delivery, message: AgentMessage) -> None:
+        self._background.spawn(self._process(delivery, message, copy=False))
+
+    def _receive_copy(self, delivery: Delivery) -> None:
+        if message := self._session.post.open(delivery, self._agent.name):
+            self._background.spawn(self._process(delivery, message, copy=True))
+
+    async def _process(self, delivery: Delivery, message: AgentMessage, *, copy: bool) -> None:
+        once = message.delivery_mode is DeliveryMode.EXACTLY_ONCE
+        if once or delivery.redelivered:
+            reply = await self._on_record(delivery, message, copy=copy, remember=once)
+        else:
+            reply = await self._handle(delivery, message, None, copy=copy)
+        if reply:
+            await self._send(reply, message)
+        delivery.ack()
+
+    async def _on_record(
+        self, delivery: Delivery, message: AgentMessage, *, copy: bool, remember: bool
+    ) -> Reply | None:
+        """The ledger drops a duplicate, and counts the crashes that a message was present at."""
+        key = digest(folded(message.sender.agent_id), message.id, copy and self._session.process)
+        try:
+            receipt = await self._take_receipt(key, expires_at(message))
+            if receipt.done:
+                return self._again(receipt.reply)
+            if crashes.is_fatal(receipt.crashes):
+                why = f"its process died {receipt.crashes} times while this message was handled"
+                errors = describe(TaskFailed(why, code="poison"), self._agent.name)
+                reply = await self._give_up(delivery, message, "poison", errors)
+            else:
+                company = crashes.company(receipt.crashes, 1)
+                reply = await self._handle(delivery, message, company, copy=copy)
+            await self._participant.transact(
+                lambda tx: receipts.settle(tx, key, remember=remember, reply=reply and reply[1])
+            )
+        except asyncio.CancelledError:
+            self._participant.soon(lambda tx: receipts.put_back(tx, key))
+            raise
+        return reply
+
+    async def _take_receipt(self, key: str, until: float) -> ReceiptRow:
+        with self._session.signals.watch(key) as changed:
+            while not (
+                row := await self._participant.transact(
+                    partial(receipts.take, key=key, expires_at=until)
+                )
+            ):
+                await changed.wait()
+                changed.clear()
+        return row
+
+    def _again(self, body: bytes | None) -> Reply | None:
+        if body is None:
+            return None
+        reply = stored(body).model_copy(update={"timestamp": now()})  # Its TTL starts anew.
+        return reply, reply.to_json()
+
+    async def _handle(
+        self, delivery: Delivery, message: AgentMessage, company: int | None, *, copy: bool
+    ) -> Reply | None:
+        name, until = self._agent.name, expires_at(message)
+        functions = self._functions(message, copy=copy)
+        if not functions and message.topic is None:
+            why = "it has no handler for this message; add one with @agent.on_message"
+            errors = describe(Refused(why, code="no_handler"), name)
+            return await self._give_up(delivery, message, "no_handler", errors)
+        mode = message.delivery_mode
+        retry = ONCE if mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
+        handling = Handling(message)
+        current_message.set(handling)
+        value, errors = None, ()
+        async with self._places.held(company):
+            expired = time.time() >= until
+            for function in () if expired else functions:
+                try:
+                    work = partial(threads.call, function, message)
+                    result = await retrying(retry, work, f"{name}'s handler", until)
+                    value = result if value is None else value
+                except (Exception, SystemExit, asyncio.CancelledError) as error:
+                    if threads.is_cancellation(error):
+                        raise
+                    log.error("%s could not handle message %s", name, message.id, exc_info=error)
+                    errors = as_failed(error, name)
+        if expired:
+            if mode is not DeliveryMode.BROADCAST:
+                why = "its TTL ran out while it waited its turn"
+                await self._session.post.bury(delivery.parcel, name, "expired", why)
+            return None
+        if not errors:
+            try:
+                return self._reply(handling, value)
+            except InvalidMessage as error:
+                errors = as_failed(error, name)
+        return await self._give_up(delivery, message, "handler_failed", errors)
+
+    def _functions(self, message: AgentMessage, *, copy: bool) -> list[Handler]:
+        if (topic := message.topic) is not None:
+            subscribers = [s for s in self._handlers.subscribers if s.every_replica == copy]
+            found = [s.function for s in subscribers if topic_matches(s.pattern, topic)]
+        else:
+            table = self._handlers.messages
+            phases = phases_for(message, self._agent.name) or [None]
+            found = [f for phase in phases if (f := table.get(phase) or table.get(None))]
+        return [f for index, f in enumerate(found) if f not in found[:index]]
+
+    def _reply(self, handling: Handling, value: object) -> Reply | None:
+        message = handling.message
+        # `None` is an answer only for someone who waits for one.
+        nothing_to_say = value is None and (handling.passed_on or not via(message).reply_to)
+        if nothing_to_say or not wants_reply(message) or message.topic is not None:
+            return None
+        if isinstance(value, AgentMessage) and value.msg_type is MessageType.RESPONSE:
+            reply = value
+        else:
+            payload = value.payload if isinstance(value, AgentMessage) else value
+            reply = answering(message, MessageType.RESPONSE, payload, self._agent.name)
+        return reply, self._session.post.encode(reply)
+
+    async def _give_up(
+        self, delivery: Delivery, message: AgentMessage, reason: str, errors: tuple[Failure, ...]
+    ) -> Reply | None:
+        name = self._agent.name
+        await self._session.post.bury(delivery.parcel, name, reason, errors[0].message)
+        if not wants_reply(message):
+            return None
+        payload = {"error": {"code": errors[0].code, "message": errors[0].message}}
+        reply = answering(message, MessageType.RESPONSE, payload, name, Receipt(errors=errors))
+        return reply, reply.to_json()
+
+    async def _send(self, reply: Reply, request: AgentMessage) -> None:
+        session, sender = self._session, request.sender.agent_id
+        address = session.topology.reply_address(via(request).reply_to, sender, "inbox")
+        try:
+            if address is None:
+                raise Unroutable(sender)
+            await session.post.deliver(parcel_for(*reply, address), None)
+        except Unroutable:
+            log.info("the sender of message %s is not there to take its reply", request.id)
+        except Unreachable as error:
+            assert address
+            parcel = parcel_for(*reply, address)
+            await session.post.bury(parcel, self._agent.name, error.code, error.message)

@@ -1,0 +1,95 @@
+"""Takes new tasks only while there is room, so that a backlog stays in the queue, in view."""
+
+import asyncio
+import time
+from collections import deque
+from functools import partial
+
+from bus.background import Background
+from bus.runtime.mailroom import Mailroom
+from bus.runtime.participant import Participant
+from bus.runtime.runner import Runner
+from bus.transport.base import Consumer, Delivery, Subscription
+from bus.wire.envelope import AgentMessage
+
+# How long a prefetched task waits for a place before it goes back, for any replica to take.
+LINGER = 0.2
+
+
+class Intake:
+    def __init__(self, participant: Participant, mailroom: Mailroom, runner: Runner) -> None:
+        self._participant = participant
+        self._session = participant.session
+        self._mailroom = mailroom
+        self._runner = runner
+        self._held: deque[tuple[float, Delivery, AgentMessage]] = deque()
+        self._consumer: Consumer | None = None
+        self._window = 0
+        self._settled = False  # The consumer has started; from here on, inactive means a fault.
+        self._taking = False
+        self._stirred = asyncio.Event()
+        self._background = Background()
+        mailroom.takers["tasks"] = self._receive
+        runner.on_room = self._feed
+
+    @property
+    def ready(self) -> bool:
+        return not self._settled or (self._consumer is not None and self._consumer.active)
+
+    async def start(self) -> None:
+        await self._open(self._runner.places.size)
+        self._background.spawn(self._regulate())
+
+    async def stop(self) -> None:
+        await self._background.cancel()
+        await self._close()
+
+    def _receive(self, delivery: Delivery, message: AgentMessage) -> None:
+        self._held.append((time.monotonic(), delivery, message))
+        self._feed()
+
+    def _feed(self) -> None:
+        runner, post = self._runner, self._session.post
+        while self._taking and self._held and runner.room:
+            _, delivery, message = self._held.popleft()
+            if not post.has_expired(delivery, message, self._participant.name):
+                runner.places.try_take()
+                runner.accept(delivery, message)
+        self._stirred.set()
+
+    async def _regulate(self) -> None:
+        runner = self._runner
+        while True:
+            await self._stirred.wait()
+            self._stirred.clear()
+            if self._consumer is None:
+                if runner.room:
+                    await self._open(runner.room)
+                continue
+            await asyncio.sleep(LINGER / 2)
+            stale = self._held and time.monotonic() - self._held[0][0] > LINGER
+            if stale or runner.room > self._window:  # A window cannot be widened, only replaced.
+                await self._close()
+            if self._held or self._consumer is None:
+                self._stirred.set()
+
+    async def _open(self, window: int) -> None:
+        seat = self._participant.seat
+        self._window, self._taking = window, True
+        queue = seat.topology.agent_queue(seat.name, "tasks")
+        self._consumer = self._session.transport.consume(
+            Subscription(queue, partial(self._mailroom.sort, "tasks"), window)
+        )
+        await self._consumer.started()
+        self._settled = True
+        self._stirred.set()
+
+    async def _close(self) -> None:
+        consumer, self._taking, self._settled = self._consumer, False, False
+        if consumer:
+            await consumer.pause()
+            # Once this commits, so has every request taken before it, and its ack is on its way.
+            await self._participant.within_reason(self._participant.transact(lambda _: None))
+            await consumer.close()
+        self._consumer = None
+        self._held.clear()

@@ -1,0 +1,54 @@
+"""Hands results that nobody was awaiting to an `on_result` handler, at least once each."""
+
+import asyncio
+import logging
+from functools import partial
+
+from bus.ledger.rows import CallRow
+from bus.runtime import threads
+from bus.runtime.agent import Handler
+from bus.runtime.participant import Participant
+from bus.runtime.retry import Retry, retrying
+from bus.runtime.status import status_of
+from bus.transactions.tx import Tx
+from bus.wire.envelope import stored
+from bus.wire.failures import describe
+from bus.wire.parcels import parcel_for
+from bus.wire.topology import to_queue
+
+log = logging.getLogger("bus")
+_AT_ONCE = 16
+
+
+async def hand_over_late_results(participant: Participant, handler: Handler, retry: Retry) -> None:
+    # Whoever awaits a result, in any process, has collected it well within this time.
+    head_start = max(participant.session.tuning.grace / 2, 0.5)
+
+    def take(tx: Tx) -> list[tuple[CallRow, bytes]]:
+        rows = tx.store.uncollected(tx.now - head_start, _AT_ONCE)
+        for row in rows:
+            tx.store.update(row, collector=tx.seat.process.id)
+        return [(row, tx.store.body(row.id)) for row in rows]
+
+    async def hand_over(row: CallRow, body: bytes) -> None:
+        failure = None
+        try:
+            work = partial(threads.call, handler, status_of(row, body, given_up=False))
+            await retrying(retry, work, f"on_result for task {row.id}")
+        except Exception as error:
+            log.error("on_result failed for task %s", row.id, exc_info=error)
+            failure = describe(error)[0].message
+
+        def collected(tx: Tx) -> None:
+            tx.store.mark_collected(row.id)
+            if failure:
+                parcel = parcel_for(stored(body), body, to_queue(tx.seat.mailbox))
+                tx.bury(parcel, "handler_failed", f"on_result: {failure}")
+
+        await participant.transact(collected)
+
+    while True:
+        late = await participant.transact(take)
+        await asyncio.gather(*(hand_over(*result) for result in late))
+        if not late:
+            await asyncio.sleep(head_start / 2)

@@ -1,0 +1,145 @@
+"""`connect`: opens a session, its caller and its agents, and closes them in good order."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from bus.background import Background, unwatched
+from bus.errors import SetupError, Unreachable
+from bus.runtime.agent import Agent, Handler, Running, running_of, takes
+from bus.runtime.connection import Bus
+from bus.runtime.host import Host
+from bus.runtime.late import hand_over_late_results
+from bus.runtime.mailroom import Mailroom
+from bus.runtime.participant import Participant
+from bus.runtime.retry import Retry
+from bus.runtime.session import Session, closed_error
+from bus.settings import Settings, Tuning
+from bus.wire.names import checked_name
+
+UNNAMED = "anonymous"
+
+
+@asynccontextmanager
+async def connect(
+    url: str | None = None,
+    *,
+    name: str | None = None,
+    agents: Iterable[Agent] = (),
+    team: str | None = None,
+    ledger: str | os.PathLike[str] | None = None,
+    tuning: Tuning | None = None,
+    on_result: Handler | None = None,
+    take_over: bool = False,
+) -> AsyncIterator[Bus]:
+    """Join a team, and serve `agents` in this process until the block ends.
+
+    url, team, ledger and tuning default to BUS_URL, BUS_TEAM, BUS_LEDGER and BUS_TUNING.
+    `on_result` gets the Status of each of this caller's tasks that ends with nobody waiting.
+    `take_over` makes this ledger the agents' own at once, when another is known to be lost.
+    """
+    settings = Settings.resolve(url, team, ledger, tuning)
+    served = _distinct([agents] if isinstance(agents, Agent) else agents)
+    own_name = UNNAMED if name is None else checked_name(name, "caller")
+    if on_result and (name is None or own_name in served):
+        raise SetupError("on_result needs a name= that is no agent's; agents use @agent.on_result")
+    async with AsyncExitStack() as stack:
+        session = Session(settings)
+        stack.push_async_callback(session.close)
+        await session.open()
+        caller = _Caller(session, own_name, on_result)
+        stack.push_async_callback(caller.close)
+        hosts = [Host(session, agent, take_over=take_over) for agent in served.values()]
+        stack.push_async_callback(lambda: _together(host.participant.close() for host in hosts))
+        await _together(host.participant.open() for host in hosts)
+        for host in hosts:
+            await _install(stack, session, host)
+        stack.push_async_callback(lambda: _together(host.stop() for host in hosts))
+        await _together(host.start() for host in hosts)
+        stack.push_async_callback(lambda: _together(host.drain() for host in hosts))
+        if own_name in served:
+            yield served[own_name].bus
+        else:
+            if name is not None:
+                await caller.participant(3 * session.tuning.timeout)
+            yield Bus(session, own_name, caller.participant)
+
+
+class _Caller:
+    """Opened on first use: a process that only serves or sends needs no ledger of its own."""
+
+    def __init__(self, session: Session, name: str, on_result: Handler | None) -> None:
+        self._session = session
+        self._participant = Participant(session, name, is_agent=False)
+        self._mailroom = Mailroom(self._participant)
+        self._on_result = on_result
+        self._opening: asyncio.Future[None] | None = None
+        self._background = Background()
+
+    async def participant(self, timeout: float | None) -> Participant:
+        if self._session.closed:
+            raise closed_error()
+        if self._opening is None:
+            self._opening = unwatched(asyncio.ensure_future(self._open()))
+        if not self._opening.done():
+            await asyncio.wait([self._opening], timeout=timeout or self._session.tuning.timeout)
+        if not self._opening.done():
+            why = self._participant.ledger.problem
+            raise await self._session.post.unreachable("the task", may_arrive=False, why=why)
+        self._opening.result()
+        return self._participant
+
+    async def close(self) -> None:
+        if self._opening:
+            self._opening.cancel()
+            await asyncio.wait([self._opening])
+            await self._background.cancel()
+            await self._mailroom.stop()
+            await self._participant.close()
+
+    async def _open(self) -> None:
+        await self._participant.open()
+        await self._mailroom.declare()
+        self._participant.activate()
+        await self._mailroom.start()
+        if self._on_result:
+            late = hand_over_late_results(self._participant, self._on_result, Retry())
+            self._background.spawn(late)
+
+
+async def _install(stack: AsyncExitStack, session: Session, host: Host) -> None:
+    agent = host.agent
+
+    async def participant(_: float | None) -> Participant:
+        if session.closed:
+            raise closed_error()
+        if not host.participant.active:
+            raise Unreachable(
+                host.standby_reason or f"{agent.name} is not serving; see agent.ready"
+            )
+        return host.participant
+
+    running = Running(Bus(session, agent.name, participant), host.is_ready)
+    running_of(agent).append(running)
+    stack.callback(running_of(agent).remove, running)
+    if agent.lifespan:
+        arguments = () if takes(agent.lifespan, 0) and not takes(agent.lifespan, 1) else (agent,)
+        await stack.enter_async_context(agent.lifespan(*arguments))
+
+
+async def _together(work: Iterable[Awaitable[None]]) -> None:
+    """Let all of it end before the first error is raised."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+
+
+def _distinct(agents: Iterable[Agent]) -> dict[str, Agent]:
+    served: dict[str, Agent] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise SetupError(f"agents= takes Agent objects, not a {type(agent).__name__}")
+        if served.setdefault(agent.name, agent) is not agent:
+            raise SetupError(f"two agents are called {agent.name!r}; give each a name of its own")
+    return served

@@ -1,0 +1,106 @@
+"""Consumes a participant's results, updates and controls, and sorts what came on a wrong key."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from bus.errors import Unreachable
+from bus.rules.routing import lane_of
+from bus.runtime.participant import Participant
+from bus.transactions import caller, mail
+from bus.transport.base import Consumer, Delivery, Subscription
+from bus.wire.envelope import AgentMessage
+from bus.wire.topology import Lane, Queue
+
+_PREFETCH = 128
+_SETTLE = 0.05
+
+
+class Mailroom:
+    def __init__(self, participant: Participant) -> None:
+        self._participant = participant
+        self._session = participant.session
+        self._consumer: Consumer | None = None
+        self._received = self._in_hand = 0
+        self.takers: dict[Lane, Callable[[Delivery, AgentMessage], None]] = {}
+
+    @property
+    def ready(self) -> bool:
+        return self._consumer is not None and self._consumer.active
+
+    @property
+    def _queue(self) -> Queue:
+        seat = self._participant.seat
+        if seat.is_agent:
+            return seat.topology.agent_queue(seat.name, "mail")
+        return seat.topology.mailbox(seat.ledger_id)
+
+    async def declare(self) -> None:
+        """A queue that has expired or was deleted took its mail with it, so ask for that again."""
+        existed = await self._session.transport.inspect(self._queue.name)
+        await self._session.transport.declare(self._queue)
+        if not existed:
+            await self._participant.transact(caller.send_all_again)
+
+    async def start(self) -> None:
+        """Returns when the mail that was waiting has been read."""
+        queue, transport = self._queue, self._session.transport
+        waiting = self._received + (await transport.declare(queue)).ready
+        lost_mail = partial(self._participant.soon, caller.send_all_again)
+        self._consumer = transport.consume(
+            Subscription(queue, partial(self.sort, "mail"), _PREFETCH, on_created=lost_mail)
+        )
+        await self._consumer.started()
+        quiet = 0
+        while self._received - self._in_hand < waiting and quiet < 2:
+            await asyncio.sleep(_SETTLE)
+            # A replica may be reading the same queue, so an empty queue will do as well.
+            state = await transport.inspect(queue.name)
+            quiet = 0 if self._in_hand or (state and state.ready) else quiet + 1
+
+    async def stop(self) -> None:
+        if self._consumer:
+            await self._consumer.pause()
+            await self._participant.within_reason(self._participant.transact(lambda _: None))
+            await self._consumer.close()
+            self._consumer = None
+
+    def sort(self, lane: Lane, delivery: Delivery) -> None:
+        """Every delivery to the participant comes through here, on whichever queue."""
+        self._received += lane == "mail"
+        if message := self._session.post.open(delivery, self._participant.name):
+            belongs = lane_of(message)
+            if belongs == "mail":
+                self._record(delivery, message, lane)
+            else:
+                self._pass_on(delivery, message, lane, belongs)
+
+    def _record(self, delivery: Delivery, message: AgentMessage, lane: Lane) -> None:
+        def recorded(done: asyncio.Future[bool]) -> None:
+            self._in_hand -= 1
+            error = done.exception()
+            if isinstance(error, Unreachable):  # Closing: it will come again.
+                return
+            if error:
+                self._session.post.discard(delivery, name, "unprocessable", repr(error))
+            elif done.result():
+                delivery.ack()
+            else:  # A bare result for no task of ours is an answer for the message handler.
+                self._pass_on(delivery, message, lane, "inbox")
+
+        name, body = self._participant.name, delivery.parcel.body
+        self._in_hand += 1
+        handling = self._participant.transact(lambda tx: mail.handle(tx, message, body))
+        handling.add_done_callback(recorded)
+
+    def _pass_on(
+        self, delivery: Delivery, message: AgentMessage, lane: Lane, belongs: Lane
+    ) -> None:
+        seat = self._participant.seat
+        if not seat.is_agent:
+            detail = "a caller's mailbox takes only the results and updates of its tasks"
+            self._session.post.discard(delivery, seat.name, "no_handler", detail)
+        elif lane == belongs:
+            self.takers[lane](delivery, message)
+        else:
+            self._session.post.move(delivery, message, seat.topology.address(seat.name, belongs))

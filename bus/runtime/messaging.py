@@ -1,0 +1,115 @@
+"""Sending plain messages: to agents, to a topic, or back to whoever asked."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from bus.errors import DeadlineExceeded, InvalidMessage
+from bus.rules.routing import lane_of
+from bus.runtime.attempt import awaiting_the_bus
+from bus.runtime.delegation import find_agent, no_route
+from bus.runtime.inbox import current_message
+from bus.runtime.session import Session, closed_error
+from bus.transport.base import Unroutable
+from bus.wire.envelope import AgentMessage, DeliveryMode, MessageType, asked_id, expires_at, via
+from bus.wire.failures import revive
+from bus.wire.names import checked_topic
+from bus.wire.notes import Receipt
+from bus.wire.parcels import parcel_for
+from bus.wire.topology import Address, to_queue
+
+T = TypeVar("T")
+
+
+async def send(
+    session: Session,
+    message: AgentMessage,
+    topic: str | None,
+    timeout: float | None,
+    reply_to: str | None = None,
+) -> None:
+    if session.closed:
+        raise closed_error()
+    if not isinstance(message, AgentMessage):
+        raise InvalidMessage("send takes an AgentMessage; make one with AgentMessage.new(...)")
+    if expires_at(message) <= time.time():
+        raise InvalidMessage("the message has expired: timestamp + ttl is past", code="expired")
+    give_up = time.monotonic() + (timeout or session.tuning.timeout)
+    back, forwarded_for = _in_reply(message)
+    addresses: dict[Address, str | None]
+    if topic is not None or message.msg_type is MessageType.PUBLISH:
+        if topic is None:
+            raise InvalidMessage('a Publish needs a topic; use send(message, topic="build.done")')
+        addresses = {Address(session.topology.topics, checked_topic(topic)): None}
+    elif back:
+        addresses = {to_queue(back): None}
+    else:
+        message, addresses = await _in_time(session, message, give_up, _address(session, message))
+    body = session.post.encode(message)
+    confirm = message.delivery_mode is not DeliveryMode.FIRE_AND_FORGET
+    for address, agent in addresses.items():
+        parcel = parcel_for(message, body, address, reply_to or forwarded_for)
+        try:
+            await session.post.deliver(parcel, give_up - time.monotonic(), confirm=confirm)
+        except Unroutable:
+            if agent:  # A topic that nobody hears, or a requester that has left, is no error.
+                raise no_route(session, agent) from None
+
+
+async def request(session: Session, message: AgentMessage, timeout: float | None) -> AgentMessage:
+    ttl = message.ttl.total_seconds()
+    with session.expecting(message.id) as awaited:
+        timeout = min(timeout or session.tuning.timeout, ttl)
+        await send(session, message, None, timeout, session.queue.name)
+        try:
+            async with awaiting_the_bus(), asyncio.timeout(expires_at(message) - time.time()):
+                reply = await awaited
+        except TimeoutError:
+            why = f"no reply came within the request's TTL of {ttl:g} s; raise ttl=, or delegate"
+            raise DeadlineExceeded(why, agent=message.receivers[0].agent_id) from None
+    if isinstance(reply.bus, Receipt) and reply.bus.errors:
+        raise revive(reply.bus.errors)
+    return reply
+
+
+def _in_reply(message: AgentMessage) -> tuple[str | None, str | None]:
+    """The queue that an answer goes to, and the reply address that a Forward passes along."""
+    route, handling = via(message), current_message.get()
+    in_hand = None
+    if handling and asked_id(handling.message) in (message.correlation_id, message.id):
+        in_hand = via(handling.message).reply_to
+        handling.passed_on |= message.msg_type in (MessageType.RESPONSE, MessageType.FORWARD)
+    if message.msg_type in (MessageType.RESPONSE, MessageType.ACK):
+        return route.queue or in_hand, None
+    return None, (route.reply_to or in_hand) if message.msg_type is MessageType.FORWARD else None
+
+
+async def _address(
+    session: Session, message: AgentMessage
+) -> tuple[AgentMessage, dict[Address, str | None]]:
+    """Every receiver is checked before any is sent to, so a typo sends nothing."""
+    if not message.receivers:
+        raise InvalidMessage("the message has no receivers; name one, or give a topic=")
+    lane, receivers = lane_of(message), []
+    addresses: dict[Address, str | None] = {}
+    for receiver in message.receivers:
+        agent = await find_agent(session, receiver.agent_id, message.id)
+        if agent is None:
+            raise no_route(session, receiver.agent_id)
+        addresses[session.topology.address(agent, lane)] = agent
+        named = receiver.agent_id.lower() == agent
+        receivers.append(receiver if named else receiver.model_copy(update={"agent_id": agent}))
+    if receivers != message.receivers:
+        message = message.model_copy(update={"receivers": receivers})
+    return message, addresses
+
+
+async def _in_time(
+    session: Session, message: AgentMessage, give_up: float, work: Awaitable[T]
+) -> T:
+    try:
+        async with asyncio.timeout(give_up - time.monotonic()):
+            return await work
+    except TimeoutError:
+        raise await session.post.unreachable(f"message {message.id}", may_arrive=False) from None

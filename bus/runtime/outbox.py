@@ -1,0 +1,202 @@
+"""Sends what the ledger has committed. A row is deleted only once the broker confirms it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from bus.background import Background, unwatched
+from bus.ledger.committer import Committer
+from bus.ledger.rows import OutboxRow
+from bus.transactions import mail
+from bus.transactions.tx import Seat, Tx, parcel_in
+from bus.transport.base import LinkLost, Transport, Unroutable
+from bus.wire.parcels import Parcel
+from bus.wire.topology import to_queue
+
+log = logging.getLogger("bus")
+MAX_HELD = 2048  # Rows in memory; the rest wait in the ledger.
+MAX_HELD_BYTES = 64 * 1024 * 1024
+EVENTS_EVERY = 0.1
+_EVENTS_BYTES = 256 * 1024
+_RETRY_REFUSED = 1.0
+
+Tickets = tuple[str, ...]
+
+
+class Outbox:
+    def __init__(self, transport: Transport, ledger: Committer[Tx], seat: Seat) -> None:
+        self._transport = transport
+        self._ledger = ledger
+        self._seat = seat
+        self._events_address = to_queue(seat.topology.events)
+        self._held: dict[str, int] = {}  # With each one's size.
+        self._held_bytes = 0
+        self._queue: deque[tuple[Tickets, Parcel]] = deque()
+        self._events: list[tuple[str, Parcel]] = []
+        self._events_bytes = 0
+        self._watchers: dict[str, asyncio.Future[None]] = {}
+        self._backlog = False
+        self._stumbled = False
+        self._sending = False
+        self._wanted = asyncio.Event()
+        self._background = Background()
+
+    def start(self) -> None:
+        self._sending = True
+        self._background.spawn(self._pump())
+        self.look_again()
+
+    async def stop(self) -> None:
+        self._sending = False
+        await self._background.cancel()
+        self._queue.clear()
+        self._events.clear()
+        self._held.clear()
+        self._held_bytes = self._events_bytes = 0
+
+    def look_again(self) -> None:
+        """The ledger may hold rows that are not in memory: its own, or a dead process's."""
+        self._backlog = True
+        self._wanted.set()
+
+    def dispatch(self, outgoing: Iterable[tuple[str, Parcel]]) -> None:
+        for ticket, parcel in outgoing:
+            if self._backlog or not self._sending or not self._has_room():
+                self.look_again()
+            else:
+                self._hold(ticket, parcel)
+
+    @contextlib.contextmanager
+    def watching(self, ticket: str) -> Iterator[asyncio.Future[None]]:
+        """The broker's confirm for one row; an Unroutable if it came back."""
+        confirmed = self._watchers[ticket] = unwatched(asyncio.get_running_loop().create_future())
+        try:
+            yield confirmed
+        finally:
+            del self._watchers[ticket]
+
+    async def flush(self) -> None:
+        """Send all that can be sent. The rest stays in the ledger for the next process."""
+        while await self._ledger.transact(lambda tx: tx.store.has_mail(self._seat.process.id)):
+            self._merge_events()
+            stuck = not (self._held or self._backlog)  # All that is left has been refused.
+            if stuck or not self._transport.connected_since or await self._transport.is_blocked():
+                log.warning("%s has unsent messages; its next start sends them", self._seat.name)
+                return
+            await asyncio.sleep(0.005)
+
+    def _has_room(self) -> bool:
+        return len(self._held) < MAX_HELD and self._held_bytes < MAX_HELD_BYTES
+
+    def _hold(self, ticket: str, parcel: Parcel) -> None:
+        if ticket in self._held:
+            return
+        self._held[ticket] = len(parcel.body)
+        self._held_bytes += len(parcel.body)
+        if parcel.address != self._events_address:
+            self._enqueue((ticket,), parcel)
+            return
+        if not self._events:
+            asyncio.get_running_loop().call_later(EVENTS_EVERY, self._merge_events)
+        self._events.append((ticket, parcel))
+        self._events_bytes += len(parcel.body)
+        if self._events_bytes > _EVENTS_BYTES:
+            self._merge_events()
+
+    def _merge_events(self) -> None:
+        if self._events:
+            body = b"".join(parcel.body for _, parcel in self._events)
+            tickets = tuple(ticket for ticket, _ in self._events)
+            self._enqueue(tickets, replace(self._events[0][1], body=body))
+            self._events, self._events_bytes = [], 0
+
+    def _enqueue(self, tickets: Tickets, parcel: Parcel) -> None:
+        self._queue.append((tickets, parcel))
+        self._wanted.set()
+
+    async def _pump(self) -> None:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            if self._stumbled:
+                self._stumbled = False
+                await asyncio.sleep(0.05)
+            for _ in range(len(self._queue)):
+                tickets, parcel = self._queue.popleft()
+                confirmed = await self._transport.publish(parcel)
+                confirmed.add_done_callback(partial(self._settled, tickets, parcel))
+            if self._backlog and len(self._held) < MAX_HELD // 2 and self._has_room():
+                await self._ledger.transact(self._refill)
+
+    def _refill(self, tx: Tx) -> None:
+        me = self._seat.process.id
+        tx.store.adopt_mail(me)
+        due = tx.store.due_mail(me, tx.now, MAX_HELD)
+        fresh = [ticket for ticket in due if ticket not in self._held]
+        rows, room = [], MAX_HELD_BYTES - self._held_bytes
+        for ticket in fresh[: MAX_HELD // 2]:
+            if room > 0 and (row := tx.store.get(OutboxRow, ticket)):
+                rows.append(row)
+                room -= len(row.body)
+        more = len(rows) < len(fresh) or len(due) == MAX_HELD
+        postponed = not due and tx.store.has_mail(me)
+
+        def hold() -> None:
+            self._backlog = more
+            for row in rows if self._sending else ():
+                self._hold(row.id, parcel_in(row))
+            self.dispatch(tx.outgoing)  # Later jobs of this commit may have added rows.
+            if postponed:
+                self._look_again_soon()
+
+        tx.after(hold)
+
+    def _settled(self, tickets: Tickets, parcel: Parcel, confirmed: asyncio.Future[None]) -> None:
+        error = confirmed.exception()
+        if isinstance(error, LinkLost):
+            self._stumbled = True
+            if self._sending:
+                self._enqueue(tickets, parcel)
+        elif error is None:
+            self._ledger.later(partial(self._delete, tickets))
+            self._tell(tickets[0], None)
+        elif isinstance(error, Unroutable) and parcel.address.key != self._seat.topology.dead:
+            unwatched(self._ledger.transact(partial(self._returned, tickets, parcel, error)))
+        else:
+            log.warning("the broker refused a message for %r; trying again", parcel.address.key)
+            unwatched(self._ledger.transact(partial(self._postpone, tickets)))
+
+    def _delete(self, tickets: Tickets, tx: Tx) -> None:
+        for ticket in tickets:
+            tx.store.delete(OutboxRow, ticket)
+        tx.after(partial(self._let_go, tickets))
+
+    def _returned(self, tickets: Tickets, parcel: Parcel, error: Unroutable, tx: Tx) -> None:
+        self._delete(tickets, tx)
+        mail.run(tx, lambda tx: mail.on_unroutable(tx, parcel))
+        tx.after(partial(self._tell, tickets[0], error))
+
+    def _postpone(self, tickets: Tickets, tx: Tx) -> None:
+        for ticket in tickets:
+            tx.store.postpone(ticket, time.time() + _RETRY_REFUSED)
+        tx.after(partial(self._let_go, tickets))
+        tx.after(self._look_again_soon)
+
+    def _look_again_soon(self) -> None:
+        asyncio.get_running_loop().call_later(_RETRY_REFUSED * 1.05, self.look_again)
+
+    def _let_go(self, tickets: Tickets) -> None:
+        for ticket in tickets:
+            self._held_bytes -= self._held.pop(ticket, 0)
+        if self._backlog:
+            self._wanted.set()
+
+    def _tell(self, ticket: str, error: Unroutable | None) -> None:
+        watcher = self._watchers.get(ticket)
+        if watcher and not watcher.done():
+            watcher.set_exception(error) if error else watcher.set_result(None)

@@ -1,0 +1,152 @@
+"""One agent's or caller's ledger in one process, with its lease, outbox and upkeep."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+from bus.background import Background, unwatched
+from bus.ledger import drivers_for
+from bus.ledger.committer import Committer
+from bus.ledger.lease import Lease
+from bus.ledger.locks import is_released, remove_lock
+from bus.ledger.rows import ProcessRow
+from bus.ledger.store import Store
+from bus.rules.team import MISSED_HEARTBEATS
+from bus.runtime.outbox import Outbox
+from bus.runtime.session import Session
+from bus.transactions import caller, mail, recovery
+from bus.transactions.tx import EVERYTHING, Seat, Tx
+
+log = logging.getLogger("bus")
+T = TypeVar("T")
+# RabbitMQ saves a new queue's name to disk up to half a second after it confirms messages for it.
+_YOUNG_QUEUE = 2.0
+
+
+class Participant:
+    def __init__(self, session: Session, name: str, *, is_agent: bool) -> None:
+        self.session = session
+        self.name = name
+        tuning = session.tuning
+        lease = MISSED_HEARTBEATS * tuning.heartbeat
+        ledger = f"{session.topology.team}.{name}" + ("" if is_agent else ".caller")
+        new_driver = drivers_for(session.settings.ledger, ledger, lease)
+        self._lease = Lease(new_driver(), session.process, tuning.heartbeat, lease)
+        self.seat = Seat(name, session.topology, tuning, self._lease.row, is_agent)
+        self.ledger = Committer(new_driver(), self._new_tx)
+        self.outbox = Outbox(session.transport, self.ledger, self.seat)
+        self.active = False
+        self._reaping: set[str] = set()
+        self._background = Background()
+
+    def transact(self, job: Callable[[Tx], T]) -> asyncio.Future[T]:
+        return self.ledger.transact(lambda tx: mail.run(tx, job))
+
+    def soon(self, job: Callable[[Tx], object]) -> None:
+        self.ledger.later(lambda tx: mail.run(tx, job))
+
+    async def open(self) -> None:
+        """Join the ledger, and free the work of neighbours that are certainly dead."""
+        self.seat.ledger_id = await self.ledger.open()
+        self._lease.lock()
+        async with self.session.in_time(f"{self.name} cannot start", self.ledger):
+            for process in await self.transact(self._join):
+                if is_released(process.lock):
+                    await self._reap(process)
+        loop = asyncio.get_running_loop()
+
+        def from_thread(callback: Callable[..., None], *arguments: object) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(callback, *arguments)
+
+        self._lease.start(partial(from_thread, self._on_dead), partial(from_thread, self._on_lost))
+        self.session.signals.listen(self.seat.orphans, self.outbox.look_again)
+        self.session.transport.on_reconnect.append(self._on_reconnect)
+        self.session.directory.on_takeover.append(self._on_takeover)
+
+    def activate(self) -> None:
+        """Start sending. A ledger that stands by does not."""
+        self.active = True
+        self.outbox.start()
+        self._background.spawn(self._prune())
+        for agent, epoch in self.session.directory.epochs().items():
+            self._on_takeover(agent, epoch)
+
+    async def deactivate(self, *, flush: bool) -> None:
+        if self.active and flush:
+            await self.within_reason(self.outbox.flush())
+        self.active = False
+        await self.outbox.stop()
+        await self._background.cancel()
+
+    async def close(self) -> None:
+        await self.deactivate(flush=True)
+        await asyncio.to_thread(self._lease.stop)
+        left = bool(self.seat.ledger_id) and await self.within_reason(self.transact(recovery.leave))
+        await self.session.wakes_sent()
+        await self.ledger.close(self.session.tuning.timeout)
+        self._lease.unlock(keep_file=not left)
+
+    async def within_reason(self, work: Awaitable[object]) -> bool:
+        """Stopping must end even when the ledger or the broker does not answer."""
+        try:
+            async with asyncio.timeout(0.2 if self.ledger.problem else self.session.tuning.timeout):
+                await work
+        except TimeoutError:
+            log.warning(
+                "%s stops with work unrecorded or unsent; its next start mends that", self.name
+            )
+            return False
+        return True
+
+    def _join(self, tx: Tx) -> list[ProcessRow]:
+        tx.touch(self.seat.orphans)
+        return [row for row in tx.store.processes() if row.id != self.seat.process.id]
+
+    def _new_tx(self, store: Store) -> Tx:
+        return Tx(store, self.seat, time.time(), self._committed)
+
+    def _committed(self, tx: Tx) -> None:
+        self.outbox.dispatch(tx.outgoing)
+        for callback in tx.callbacks:
+            try:
+                callback()
+            except Exception:
+                log.exception("the follow-up to a commit failed")
+        if tx.touched:
+            self.session.signals.fire(tx.touched)
+            self.session.wake(tx.peers, tx.touched)
+
+    def _on_dead(self, process: ProcessRow) -> None:
+        if process.id not in self._reaping and self.seat.seated:
+            self._reaping.add(process.id)
+            reaping = unwatched(asyncio.ensure_future(self._reap(process)))
+            reaping.add_done_callback(lambda _: self._reaping.discard(process.id))
+
+    async def _reap(self, process: ProcessRow) -> None:
+        if await self.transact(lambda tx: recovery.reap(tx, process)):
+            log.info("a process of %s has died; taking over its work", self.name)
+            remove_lock(process.lock)
+
+    def _on_lost(self) -> None:
+        log.warning("this process of %s was taken for dead; others have its tasks", self.name)
+        self._lease.lock()
+        self.soon(lambda tx: tx.touch(EVERYTHING))
+
+    def _on_reconnect(self, lost_at: float) -> None:
+        self.soon(lambda tx: tx.touch(EVERYTHING))  # Wake-ups for the others may have been lost.
+        if self.active:
+            self.soon(partial(caller.send_all_again, since=lost_at - _YOUNG_QUEUE))
+
+    def _on_takeover(self, agent: str, epoch: int) -> None:
+        if self.active and epoch > 1:
+            self.soon(lambda tx: caller.follow_takeover(tx, agent, epoch))
+
+    async def _prune(self) -> None:
+        while True:
+            if not await self.transact(lambda tx: tx.store.prune(tx.now)):
+                await asyncio.sleep(self.session.tuning.heartbeat)

@@ -1,0 +1,131 @@
+"""An agent's `concurrency`: who may run now."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+Company = int | None  # A suspect of crashes runs among at most this many.
+
+
+class Places:
+    """First come, first served among those who wait; `try_take` goes after all of them."""
+
+    def __init__(self, size: int, on_free: Callable[[], None] = lambda: None) -> None:
+        self.size = size
+        self.taken = 0
+        self._suspects: list[int] = []
+        self._queue: deque[tuple[Company, Callable[[], bool]]] = deque()
+        self._on_free = on_free
+
+    @property
+    def free(self) -> int:
+        return 0 if self._queue else max(0, min([self.size, *self._suspects]) - self.taken)
+
+    def try_take(self) -> bool:
+        if not self.free:
+            return False
+        self.taken += 1
+        return True
+
+    def request(self, company: Company, grant: Callable[[], bool]) -> None:
+        """`grant` is called when a place is there, and says whether it is still wanted."""
+        self._queue.append((company, grant))
+        self._grant()
+
+    def give_back(self, company: Company = None) -> None:
+        self.taken -= 1
+        self.clear(company)
+
+    def clear(self, company: Company) -> None:
+        """A suspect no longer limits the others."""
+        if company:
+            self._suspects.remove(company)
+        self._grant()
+
+    @asynccontextmanager
+    async def held(self, company: Company = None) -> AsyncIterator[None]:
+        granted = asyncio.Event()
+        wanted = True
+
+        def grant() -> bool:
+            if wanted:
+                granted.set()
+            return wanted
+
+        self.request(company, grant)
+        try:
+            await granted.wait()
+            yield
+        finally:
+            wanted = False
+            if granted.is_set():
+                self.give_back(company)
+
+    def _grant(self) -> None:
+        while self._queue:
+            company, grant = self._queue[0]
+            if self.taken >= min([self.size, company or self.size, *self._suspects]):
+                return
+            self._queue.popleft()
+            if grant():
+                self.taken += 1
+                self._suspects += [company] if company else []
+        if self.free:
+            self._on_free()
+
+
+class Occupant:
+    """A task's hold on a place: kept unless it awaits the bus with no step running."""
+
+    def __init__(
+        self, places: Places, company: Company, holding: bool, on_change: Callable[[bool], None]
+    ) -> None:
+        self.company = company
+        self.holding = holding
+        self.waits = self.steps = 0
+        self._places = places
+        self._on_change = on_change
+        self._asked = False
+        self._gone = False
+        self._answered = asyncio.Event()
+
+    @property
+    def _needs_place(self) -> bool:
+        return not self._gone and (self.steps > 0 or self.waits == 0)
+
+    async def proceed(self) -> None:
+        """Wait for a place, if the task needs one now."""
+        while self._needs_place and not self.holding:
+            self._answered.clear()
+            if not self._asked:
+                self._asked = True
+                self._places.request(self.company, self._grant)
+            await self._answered.wait()
+
+    def relax(self) -> None:
+        if self.holding and not self._needs_place:
+            self.holding = False
+            if not self._gone:
+                self._on_change(False)
+            self._places.give_back(self.company)
+
+    def cleared(self) -> None:
+        # A request that is queued keeps the terms on which it was made.
+        if self.company and not self._asked:
+            company, self.company = self.company, None
+            if self.holding:
+                self._places.clear(company)
+
+    def leave(self) -> None:
+        self._gone = True
+        self._answered.set()
+        self.relax()
+
+    def _grant(self) -> bool:
+        self._asked = False
+        self.holding = self._needs_place
+        self._answered.set()
+        if self.holding:
+            self._on_change(True)
+        return self.holding

@@ -1,0 +1,117 @@
+"""Sending and opening messages without a ledger."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from bus.background import Background
+from bus.errors import InvalidMessage, Unreachable
+from bus.settings import Tuning
+from bus.transport.base import Delivery, LinkLost, Nacked, NotSent, Transport
+from bus.wire.envelope import AgentMessage, DeliveryMode, decode, encode, expires_at
+from bus.wire.parcels import Parcel, dead_letter, parcel_for
+from bus.wire.topology import Address, Topology
+
+log = logging.getLogger("bus")
+_PAUSE = 0.05
+
+
+class Post:
+    def __init__(
+        self, transport: Transport, topology: Topology, tuning: Tuning, background: Background
+    ) -> None:
+        self._transport = transport
+        self._topology = topology
+        self._tuning = tuning
+        self._background = background
+
+    def encode(self, message: AgentMessage) -> bytes:
+        return encode(message, self._tuning.message_bytes, self._tuning.message_depth)
+
+    async def deliver(self, parcel: Parcel, timeout: float | None, *, confirm: bool = True) -> None:
+        """Publish, again if the link drops, until confirmed. Raises Unreachable or Unroutable."""
+        left = False
+        try:
+            async with asyncio.timeout(timeout):
+                while True:
+                    confirmed = await self._transport.publish(parcel)
+                    left = True
+                    try:
+                        return await confirmed if confirm else None
+                    except LinkLost:
+                        await asyncio.sleep(_PAUSE)
+        except TimeoutError:
+            raise await self.unreachable(f"message {parcel.message_id}", may_arrive=left) from None
+        except Nacked as refusal:
+            full = Unreachable(f"{refusal} ({parcel.address.key})", code="queue_full")
+            full.may_arrive = parcel.address.exchange == self._topology.topics  # Other copies stay.
+            raise full from None
+
+    async def unreachable(
+        self, what: str, *, may_arrive: bool, why: str | None = None
+    ) -> Unreachable:
+        fate = "may still arrive" if may_arrive else "was not sent, and never will be"
+        error = Unreachable(f"{what} {fate}: {why or await self._transport.diagnose()}")
+        error.may_arrive = may_arrive
+        return error
+
+    def open(self, delivery: Delivery, agent: str) -> AgentMessage | None:
+        """The envelope in a delivery. One that is invalid or has expired is disposed of."""
+        parcel = delivery.parcel
+        topic = parcel.address.key if parcel.address.exchange == self._topology.topics else None
+        limits = self._tuning.message_bytes, self._tuning.message_depth
+        try:
+            message = decode(parcel.body, *limits, reply_to=parcel.reply_to, topic=topic)
+        except InvalidMessage as error:
+            self.discard(delivery, agent, error.code, error.message)
+            return None
+        return None if self.has_expired(delivery, message, agent) else message
+
+    def has_expired(self, delivery: Delivery, message: AgentMessage, agent: str) -> bool:
+        """The broker expires only what is at the head of a queue, so every receiver checks."""
+        late = time.time() - expires_at(message)
+        if late >= 0 and message.delivery_mode is DeliveryMode.BROADCAST:
+            delivery.ack()
+        elif late >= 0:
+            self.discard(
+                delivery, agent, "expired", f"its TTL ran out {late:.1f} s before its turn"
+            )
+        return late >= 0
+
+    def discard(self, delivery: Delivery, agent: str, reason: str, detail: str) -> None:
+        async def bury_and_ack() -> None:
+            await self.bury(delivery.parcel, agent, reason, detail)
+            delivery.ack()
+
+        self._background.spawn(bury_and_ack())
+
+    async def bury(self, parcel: Parcel, agent: str, reason: str, detail: str) -> None:
+        log.warning("dead letter at %s (%s): %r", agent, reason, detail)
+        letter = dead_letter(self._topology, parcel, reason, detail, agent, time.time())
+        await self._insist(letter)
+
+    def move(self, delivery: Delivery, message: AgentMessage, address: Address) -> None:
+        """Put a message that came on the wrong one of an agent's keys into the right queue."""
+
+        async def send_and_ack() -> None:
+            await self._insist(
+                replace(
+                    parcel_for(message, delivery.parcel.body, address),
+                    reply_to=delivery.parcel.reply_to,
+                )
+            )
+            delivery.ack()
+
+        self._background.spawn(send_and_ack())
+
+    async def _insist(self, parcel: Parcel) -> None:
+        """For the bus's own queues. The original stays unacked meanwhile, so nothing is lost."""
+        while True:
+            try:
+                return await self.deliver(parcel, None)
+            except (NotSent, Unreachable):
+                log.warning("the queue for %r is missing or full; trying again", parcel.address.key)
+                await asyncio.sleep(self._tuning.heartbeat)
+                for queue in self._topology.shared_queues():
+                    await self._transport.declare(queue)

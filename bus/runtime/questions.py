@@ -1,0 +1,95 @@
+"""A task asks a person, and waits."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+
+from pydantic import ValidationError
+
+from bus.background import happens, unwatched
+from bus.errors import Conflict, DeadlineExceeded, InvalidMessage, Refused
+from bus.rules import ids
+from bus.runtime.attempt import Attempt, current_step
+from bus.transactions import prompts
+from bus.transactions.prompts import Question
+from bus.wire.codec import digest
+from bus.wire.context import Button, Prompt
+from bus.wire.envelope import invalid
+
+Buttons = Sequence[str | tuple[str, str] | Button] | Mapping[str, str]
+
+
+async def ask(
+    attempt: Attempt, text: str, buttons: Buttons, key: str | None, timeout: float | None
+) -> str:
+    if not attempt.work.interactive:
+        raise Refused(
+            "nobody can answer: this task is detached, or its tree began with a bare request",
+            code="no_person",
+        )
+    prompt, asked = _prompt(attempt, text, buttons, key)
+    if str(prompt.id) in attempt.claimed:
+        raise Conflict("this question is asked twice in one task; give each a key= of its own")
+    attempt.claimed.add(str(prompt.id))
+    with attempt.participant.session.signals.watch(str(prompt.id)) as changed:
+        question = await attempt.commit(
+            lambda tx, row: prompts.ask(tx, row, prompt, asked, timeout)
+        )
+        if question.get("asked") != asked:
+            raise Conflict(f"the key {key!r} was recorded for another question; use a new key")
+        if not prompts.is_settled(question):
+            question = await _wait(attempt, prompt, question, changed)
+    if "answer" not in question:
+        raise DeadlineExceeded("nobody answered the question in time", code="prompt_timeout")
+    return question["answer"]
+
+
+async def _wait(
+    attempt: Attempt, prompt: Prompt, question: Question, changed: asyncio.Event
+) -> Question:
+    def close() -> asyncio.Future[Question]:
+        return attempt.submit(lambda tx, row: prompts.close(tx, row, prompt.id, {"closed": True}))
+
+    until = question.get("until")
+    try:
+        async with attempt.waiting():
+            while not prompts.is_settled(question):
+                if not await happens(changed, None if until is None else until - time.time()):
+                    unwatched(close())
+                changed.clear()
+                found = await attempt.commit(lambda tx, row: prompts.read(tx, row, prompt.id))
+                question = found or question
+    except asyncio.CancelledError:
+        if not attempt.stopped:  # The handler itself gave up on it.
+            unwatched(close())
+        raise
+    return question
+
+
+def _prompt(attempt: Attempt, text: str, buttons: Buttons, key: str | None) -> tuple[Prompt, str]:
+    if isinstance(buttons, str):
+        raise InvalidMessage('buttons are a list, as in ["yes", "no"]')
+    try:
+        choices = [
+            _button(b) for b in (buttons.items() if isinstance(buttons, Mapping) else buttons)
+        ]
+        asked, step = digest(text, choices), current_step.get()
+        identity = f"key:{key}" if key is not None else digest(step and step.memo, asked)
+        prompt = Prompt(
+            id=ids.derive("prompt", attempt.ref, identity),
+            question=text,
+            buttons=choices,
+            agent=attempt.participant.name,
+            task_id=attempt.work.id,
+        )
+    except ValidationError as error:
+        raise invalid(error) from None
+    return prompt, asked
+
+
+def _button(given: str | tuple[str, str] | Button) -> Button:
+    if isinstance(given, str):
+        return Button(id=given, label=given)
+    if isinstance(given, tuple | list) and len(given) == 2:
+        return Button(id=given[0], label=given[1])
+    return Button.model_validate(given)

@@ -1,0 +1,119 @@
+"""A step's outcome as bytes. The first run passes through here too, so a replay gives the same."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import orjson
+from pydantic import BaseModel, TypeAdapter
+
+from bus.errors import BusError, InvalidMessage
+from bus.wire import codec
+from bus.wire.context import Failure
+from bus.wire.failures import describe, revive
+
+Function = Callable[..., Any]
+
+
+def record_value(function: Function, value: object, arguments: str) -> bytes:
+    """Raises InvalidMessage for a value that would not come back equal."""
+    with contextlib.suppress(InvalidMessage):
+        body = codec.dump({"arguments": arguments, "value": value})
+        if _same(orjson.loads(body)["value"], value):
+            return body
+    if adapter := _adapter(function):
+        with contextlib.suppress(ValueError):
+            text = adapter.dump_json(value, warnings="error", by_alias=True, round_trip=True)
+            if _same(adapter.validate_json(text), value):
+                return codec.dump({"arguments": arguments, "typed": text.decode()})
+    raise InvalidMessage(
+        f"a {type(value).__name__} like this would not come back the same after a restart; "
+        "return JSON, or annotate the function's return type with one that pydantic can read",
+        code="not_json",
+    )
+
+
+def record_failure(error: Exception, arguments: str, agent: str, task_id: str) -> bytes:
+    failures = [failure.model_dump() for failure in describe(error, agent, task_id)]
+    record: dict[str, object] = {"arguments": arguments, "errors": failures}
+    if not isinstance(error, BusError):
+        with contextlib.suppress(InvalidMessage):
+            cls = type(error)
+            recipe = codec.plain([cls.__module__, cls.__qualname__, _arguments_of(error)])
+            twin = _rebuild(*recipe)
+            if type(twin) is cls and (str(twin), vars(twin)) == (str(error), vars(error)):
+                record["raise"] = recipe
+    return codec.dump(record)
+
+
+def arguments_in(body: bytes) -> str:
+    return str(orjson.loads(body)["arguments"])
+
+
+def replay(function: Function, body: bytes, original: Exception | None = None) -> Any:
+    """Return the value, or raise the error: of its own class where that can be rebuilt."""
+    record = orjson.loads(body)
+    if "value" in record:
+        return record["value"]
+    if "typed" in record:
+        adapter = _adapter(function)
+        return adapter.validate_json(record["typed"]) if adapter else orjson.loads(record["typed"])
+    if "raise" in record and (error := original or _rebuild(*record["raise"])):
+        raise error
+    failure = revive([Failure.model_validate(failure) for failure in record["errors"]])
+    if isinstance(original, BusError):
+        raise original
+    if original:  # Its traceback helps whoever reads the log.
+        failure.__context__, failure.__suppress_context__ = original, False
+    raise failure
+
+
+def _same(copy: object, value: object) -> bool:
+    if type(copy) is not type(value):
+        return False
+    if isinstance(copy, list | tuple) and isinstance(value, list | tuple):
+        return len(copy) == len(value) and all(map(_same, copy, value))
+    if isinstance(copy, dict) and isinstance(value, dict):
+        return copy.keys() == value.keys() and all(_same(copy[key], value[key]) for key in copy)
+    if isinstance(copy, BaseModel):  # Private attributes are no part of a model's value.
+        return vars(copy) == vars(value)
+    return bool(copy == value)
+
+
+def _adapter(function: Function) -> TypeAdapter[Any] | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not (inspect.isroutine(function) or inspect.isclass(function)):
+        function = type(function).__call__
+    try:
+        hint: Any = (
+            function if inspect.isclass(function) else get_type_hints(function).get("return")
+        )
+        return adapter_for(hint) if hint else None
+    except Exception:  # A name that is not in scope, or a type that pydantic cannot read.
+        return None
+
+
+@functools.lru_cache(maxsize=512)
+def adapter_for(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint)
+
+
+def _arguments_of(error: Exception) -> object:
+    """What its class must be called with; an OSError keeps its file name outside `args`."""
+    with contextlib.suppress(Exception):
+        return error.__reduce__()[1]
+    return error.args
+
+
+def _rebuild(module: str, name: str, arguments: list[Any]) -> Exception | None:
+    """Only an exception class, and only from a module that is loaded already."""
+    with contextlib.suppress(Exception):
+        cls: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
+        if issubclass(cls, Exception):
+            error: Exception = cls(*arguments)
+            return error
+    return None

@@ -1,0 +1,63 @@
+"""Trying again, for message handlers and steps."""
+
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import tenacity
+
+from bus.errors import InvalidMessage
+
+log = logging.getLogger("bus")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Up to `attempts` tries in all. The pause starts at `delay` seconds and doubles."""
+
+    attempts: int = 3
+    delay: float = 0.2
+    max_delay: float = 30
+    on: type[Exception] | tuple[type[Exception], ...] = Exception
+
+    def __post_init__(self) -> None:
+        if not (self.attempts >= 1 and 0 <= self.delay < math.inf and self.max_delay >= 0):
+            raise InvalidMessage("Retry needs at least one attempt, and delays of zero or more")
+
+
+ONCE = Retry(attempts=1)
+
+
+async def retrying(
+    retry: Retry, work: Callable[[], Awaitable[T]], what: str, until: float = math.inf
+) -> T:
+    """No attempt starts after `until`. Raises the last error."""
+    try:  # Most calls succeed at once, and tenacity costs more than a whole message.
+        return await work()
+    except retry.on as error:
+        first = [error]
+
+    async def attempt() -> T:
+        if first:
+            raise first.pop()
+        return await work()
+
+    def too_late(state: tenacity.RetryCallState) -> bool:
+        return time.time() + state.upcoming_sleep >= until
+
+    def note(state: tenacity.RetryCallState) -> None:
+        failure = state.outcome and state.outcome.exception()
+        log.warning("%s failed (%r); again in %.2f s", what, failure, state.upcoming_sleep)
+
+    return await tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(retry.on),
+        stop=lambda state: state.attempt_number >= retry.attempts or too_late(state),
+        wait=tenacity.wait_exponential(retry.delay, retry.max_delay)
+        + tenacity.wait_random(0, retry.delay / 4),
+        before_sleep=note,
+        reraise=True,
+    )(attempt)

@@ -1,0 +1,220 @@
+"""Runs an agent's tasks in this process: new ones, and those that another process left."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from pydantic import ValidationError
+
+from bus.background import Background, unwatched
+from bus.errors import DeadlineExceeded, InvalidMessage, Refused, Unreachable
+from bus.ledger.rows import TaskRow
+from bus.rules.assignment import Assignment, assignment_of
+from bus.runtime import threads
+from bus.runtime.agent import Agent, handlers_of
+from bus.runtime.attempt import Attempt, current_attempt
+from bus.runtime.participant import Participant
+from bus.runtime.places import Places
+from bus.runtime.task import Task
+from bus.transactions import callee, recovery, reports
+from bus.transactions.tx import Tx
+from bus.transport.base import Delivery
+from bus.wire import codec
+from bus.wire.context import State
+from bus.wire.envelope import AgentMessage, stored
+from bus.wire.failures import as_failed
+from bus.wire.payloads import Output
+from bus.wire.results import Ending, deadline_passed, returned, stopped
+
+log = logging.getLogger("bus")
+ANNOUNCE_AFTER = 0.05
+_CLAIMED_AT_ONCE = 256
+
+
+class Runner:
+    def __init__(self, agent: Agent, participant: Participant) -> None:
+        self._agent = agent
+        self._participant = participant
+        self._session = participant.session
+        self.on_room: Callable[[], None] = lambda: None
+        self.places = Places(agent.concurrency, lambda: self.on_room())
+        self._attempts: set[Attempt] = set()
+        self._thread_limit = asyncio.Semaphore(max(64, 4 * agent.concurrency))
+        self._orphans_seen = asyncio.Event()
+        self._more_orphans = False
+        self._handlers = Background()
+        self._claiming = Background()
+
+    @property
+    def waiting(self) -> int:
+        return max(0, len(self._attempts) - self.places.taken)
+
+    @property
+    def room(self) -> int:
+        """How many new tasks could start now."""
+        return min(self.places.free, self._capacity)
+
+    @property
+    def _capacity(self) -> int:
+        return max(0, self._session.tuning.waiting_tasks - self.waiting)
+
+    async def start(self) -> None:
+        """Resumes what was left, ahead of anything new."""
+        await self._claim()
+        self._claiming.spawn(self._keep_claiming())
+
+    async def drain(self) -> None:
+        await self._claiming.cancel()
+        while self.places.taken:
+            await asyncio.sleep(0.01)
+
+    async def stop(self) -> None:
+        """Fence first: interrupting a task that is still ours would cancel its children."""
+        await self._claiming.cancel()
+        await self._participant.within_reason(self._participant.transact(recovery.release))
+        for attempt in self._attempts:
+            attempt.stop()
+        await self._handlers.finish(2)
+
+    def accept(self, delivery: Delivery, message: AgentMessage) -> asyncio.Future[None]:
+        """Store a request, ack it and run it. A place has been taken for it."""
+        body, name = delivery.parcel.body, self._agent.name
+
+        def store(tx: Tx) -> None:
+            work = assignment_of(message, name, self._agent.budget)
+            row = callee.accept(tx, work, message, body, self._agent.deadline)
+            tx.after(delivery.ack)
+            tx.after(partial(self._begin, row, work) if row else self.places.give_back)
+
+        def on_failure(done: asyncio.Future[None]) -> None:
+            if error := done.exception():
+                self.places.give_back()
+                if not isinstance(error, Unreachable):  # That is a close: it will come again.
+                    self._session.post.discard(delivery, name, "unprocessable", repr(error))
+
+        storing = self._participant.transact(store)
+        storing.add_done_callback(on_failure)
+        return storing
+
+    async def _keep_claiming(self) -> None:
+        signals, subject = self._session.signals, self._participant.seat.orphans
+        signals.listen(subject, self._orphans_seen.set)
+        try:
+            while True:
+                self._orphans_seen.clear()
+                await self._claim()
+                await self._orphans_seen.wait()
+        finally:
+            signals.forget(subject, self._orphans_seen.set)
+
+    async def _claim(self) -> None:
+        def claim(tx: Tx, limit: int) -> bool:
+            claimed, more = recovery.claim(tx, limit)
+            for row, body in claimed:
+                work = assignment_of(stored(body), self._agent.name, self._agent.budget)
+                tx.after(partial(self._begin, row, work))
+            return more
+
+        self._more_orphans = True
+        while self._more_orphans and (limit := min(self._capacity, _CLAIMED_AT_ONCE)):
+            self._more_orphans = await self._participant.transact(partial(claim, limit=limit))
+
+    def _begin(self, row: TaskRow, work: Assignment) -> None:
+        attempt = Attempt(self._participant, self.places, row, work)
+        self._attempts.add(attempt)
+        self._session.signals.listen(attempt.ref, attempt.recheck)
+        self._handlers.spawn(self._run(attempt))
+
+    async def _run(self, attempt: Attempt) -> None:
+        current_attempt.set(attempt)
+        timers = [attempt.loop.call_later(attempt.seconds_left(), self._time_up, attempt)]
+        try:
+            with attempt.interruptible():
+                if attempt.number > 1:
+                    await attempt.occupant.proceed()
+                    attempt.past = await attempt.commit(recovery.resume)
+                timers.append(attempt.loop.call_later(ANNOUNCE_AFTER, _announce, attempt))
+                ending = await self._outcome(attempt)
+            if not attempt.stopped:
+                unwatched(attempt.submit(lambda tx, row: callee.finish(tx, row, ending)))
+        except asyncio.CancelledError:
+            if not attempt.stopped:
+                raise
+        finally:
+            for timer in timers:
+                timer.cancel()
+            attempt.stop()
+            self._attempts.discard(attempt)
+            self._session.signals.forget(attempt.ref, attempt.recheck)
+            attempt.occupant.leave()
+            if self._more_orphans:
+                self._orphans_seen.set()
+            self.on_room()
+
+    async def _outcome(self, attempt: Attempt) -> Ending:
+        place = self._agent.name, str(attempt.work.id)
+        try:
+            function, arguments = self._handler(attempt.work)
+        except Refused as refusal:  # After a redeployment, part of it may have run already.
+            return stopped(State.REJECTED if attempt.number == 1 else State.FAILED, refusal, *place)
+        task = Task(attempt, self._thread_limit)
+        try:
+            value = await threads.call(function, task, *arguments)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if attempt.stopped or threads.is_cancellation(error):
+                raise asyncio.CancelledError from None
+            if _shares_deadline(error, attempt):
+                return deadline_passed(*place)
+            log.error("task %s of %s failed", task.id, self._agent.name, exc_info=error)
+            return Ending(State.FAILED, errors=as_failed(error, *place))
+        _warn_of_unclaimed(attempt)
+        try:
+            if isinstance(value, Output) and value.metrics.tokens_consumed:
+                task.report_usage(value.metrics.tokens_consumed)
+            return returned(value, *place)
+        except InvalidMessage as error:
+            return callee.unsendable(error, *place)
+
+    def _handler(self, work: Assignment) -> tuple[Callable[..., object], tuple[object, ...]]:
+        table = handlers_of(self._agent).tasks
+        handler = table.get(work.phase) or table.get(None)
+        if handler is None:
+            scope = f" for phase {work.phase!r}" if table else ""
+            raise Refused(
+                f"it has no task handler{scope}; add one with @agent.task", code="no_handler"
+            )
+        if handler.data is None:
+            return handler.function, ()
+        try:
+            return handler.function, (handler.data.validate_json(codec.dump(work.data)),)
+        except Exception as error:
+            why = codec.explain(error) if isinstance(error, ValidationError) else repr(error)
+            raise Refused(f"the task's data is not valid: {why}", code="invalid_data") from None
+
+    def _time_up(self, attempt: Attempt) -> None:
+        ending = deadline_passed(self._agent.name, str(attempt.work.id))
+        ended = unwatched(attempt.submit(lambda tx, row: callee.finish(tx, row, ending)))
+        ended.add_done_callback(lambda _: attempt.stop())
+
+
+def _announce(attempt: Attempt) -> None:
+    unwatched(attempt.submit(reports.announce))
+
+
+def _shares_deadline(error: BaseException, attempt: Attempt) -> bool:
+    """A child with the same deadline and a clock slightly ahead reports it first."""
+    passed = isinstance(error, DeadlineExceeded) and error.code == DeadlineExceeded.default_code
+    return passed and attempt.seconds_left() < 0.25
+
+
+def _warn_of_unclaimed(attempt: Attempt) -> None:
+    for child in attempt.past.children:
+        if child.id not in attempt.claimed and child.step not in attempt.past.memos:
+            log.warning(
+                "the replay of task %s did not ask for its child %s (%s) again, so that work may "
+                "be paid for twice; compute a child's text inside a step, or give it a key=",
+                attempt.work.id,
+                child.id,
+                child.agent,
+            )

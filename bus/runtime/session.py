@@ -1,0 +1,152 @@
+"""What all the participants of one `connect` share: the broker, and this process's own queue."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from uuid import UUID, uuid4
+
+from bus.background import Background
+from bus.errors import InvalidMessage, Unreachable
+from bus.ledger.committer import Committer
+from bus.runtime.directory import Directory
+from bus.runtime.post import Post
+from bus.runtime.signals import Signals
+from bus.settings import Settings
+from bus.transactions.tx import EVERYTHING, Tx
+from bus.transport import transport_for
+from bus.transport.base import Consumer, Delivery, Subscription
+from bus.wire.envelope import AgentMessage, MessageType, compose, decode
+from bus.wire.notes import Receipt, Wake
+from bus.wire.parcels import parcel_for
+from bus.wire.topology import Topology, to_queue
+
+log = logging.getLogger("bus")
+MAX_REQUESTS = 100_000
+_PREFETCH = 256
+_MAX_SUBJECTS = 10_000
+
+
+class Session:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.tuning = settings.tuning
+        self.topology = Topology(settings.team)
+        self.process = uuid4().hex[:16]
+        self.queue = self.topology.process_queue(self.process)
+        self.background = Background()
+        self.signals = Signals()
+        self.transport = transport_for(settings, self.topology)
+        self.post = Post(self.transport, self.topology, self.tuning, self.background)
+        self.directory = Directory(self.transport, self.post, self.topology, self.tuning)
+        self.closed = False
+        self._replies: dict[UUID, asyncio.Future[AgentMessage]] = {}
+        self._wakes: dict[str, set[str]] = {}
+        self._consumer: Consumer | None = None
+
+    async def open(self) -> None:
+        await self.transport.open()
+        self._consumer = self.transport.consume(Subscription(self.queue, self._receive, _PREFETCH))
+        async with self.in_time("cannot read the directory"):
+            await self._consumer.started()
+            await self.directory.open()
+        self.transport.on_reconnect.append(lambda _: self.signals.fire([EVERYTHING]))
+        self.background.spawn(self._watch_loop())
+
+    async def close(self) -> None:
+        self.closed = True
+        for reply in self._replies.values():
+            if not reply.done():
+                reply.set_exception(closed_error())
+        self.signals.fire([EVERYTHING])
+        await self.directory.close()
+        await self.background.cancel()
+        if self._consumer:
+            await self._consumer.close()
+            await self.remove(self.queue.name)
+        await self.transport.close()
+
+    @contextlib.asynccontextmanager
+    async def in_time(self, what: str, ledger: Committer[Tx] | None = None) -> AsyncIterator[None]:
+        """For set-up that would otherwise wait out an outage of any length."""
+        try:
+            async with asyncio.timeout(3 * self.tuning.timeout):
+                yield
+        except TimeoutError:
+            why = (ledger and ledger.problem) or await self.transport.diagnose()
+            raise Unreachable(f"{what}: {why}") from None
+
+    async def remove(self, queue: str) -> None:
+        """Delete a queue of this process. If the broker is away, it expires by itself."""
+        if self.transport.connected_since is not None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self.transport.delete(queue)
+
+    @contextlib.contextmanager
+    def expecting(self, message_id: UUID) -> Iterator[asyncio.Future[AgentMessage]]:
+        if len(self._replies) >= MAX_REQUESTS:
+            raise Unreachable(f"{MAX_REQUESTS:,} requests await a reply already", code="queue_full")
+        reply = self._replies[message_id] = asyncio.get_running_loop().create_future()
+        try:
+            yield reply
+        finally:
+            del self._replies[message_id]
+
+    def wake(self, peers: Iterable[str], subjects: set[str]) -> None:
+        """Signal the other processes on a ledger. Whatever piles up meanwhile goes as one."""
+        for peer in peers:
+            if peer not in self._wakes:
+                self._wakes[peer] = set()
+                self.background.spawn(self._send_wake(peer))
+            pending = self._wakes[peer]
+            pending |= subjects
+            if len(pending) > _MAX_SUBJECTS:
+                self._wakes[peer] = {EVERYTHING}
+
+    async def wakes_sent(self) -> None:
+        give_up = time.monotonic() + 1
+        while self._wakes and self.transport.connected_since and time.monotonic() < give_up:
+            await asyncio.sleep(0.005)
+
+    async def _send_wake(self, peer: str) -> None:
+        await self.transport.connected()
+        subjects = self._wakes.pop(peer)
+        note = Wake(subjects=None if EVERYTHING in subjects else tuple(subjects))
+        message = compose(MessageType.ACK, self.process, [], note=note, mode="FireAndForget")
+        address = to_queue(self.topology.process_queue(peer).name)
+        # If it is lost with the link, the reconnection wakes everything instead.
+        await self.transport.publish(parcel_for(message, message.to_json(), address))
+
+    def _receive(self, delivery: Delivery) -> None:
+        parcel = delivery.parcel
+        try:
+            limits = self.tuning.message_bytes, self.tuning.message_depth
+            message = decode(parcel.body, *limits, reply_to=parcel.reply_to)
+        except InvalidMessage as error:
+            self.post.discard(delivery, self.process, error.code, error.message)
+            return
+        delivery.ack()
+        if isinstance(message.bus, Wake):
+            self.signals.fire(message.bus.subjects or [EVERYTHING])
+        elif message.msg_type is MessageType.RESPONSE or isinstance(message.bus, Receipt):
+            reply = self._replies.get(message.correlation_id or message.id)
+            if reply and not reply.done():
+                reply.set_result(message)
+
+    async def _watch_loop(self) -> None:
+        pause = min(self.tuning.heartbeat / 4, 1)
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(pause)
+            if (lag := time.monotonic() - before - pause) > max(self.tuning.heartbeat, 0.5):
+                log.warning(
+                    "the event loop was blocked for %.1f s, which can cost the broker connection; "
+                    "put blocking code in a plain `def` handler or step, which runs in a thread",
+                    lag,
+                )
+
+
+def closed_error() -> Unreachable:
+    return Unreachable("the connection is closed; use it inside `async with connect(...)`")

@@ -1,0 +1,70 @@
+"""Reading a stream, and finding where it ends."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from uuid import uuid4
+
+from bus.background import unwatched
+from bus.transport.base import Delivery, Offset, Subscription, Transport
+from bus.wire.parcels import Parcel
+from bus.wire.topology import Queue, to_queue
+
+MARK = b'{"v":1,"kind":"mark"}\n'
+_PREFETCH = 200
+_LOOK_UP_EVERY = 0.2
+
+
+class StreamReader:
+    def __init__(self, transport: Transport, stream: Queue, start: Offset) -> None:
+        self._arrived: asyncio.Queue[Delivery] = asyncio.Queue()  # Bounded by the prefetch.
+        self.consumer = transport.consume(
+            Subscription(stream, self._arrived.put_nowait, _PREFETCH, start)
+        )
+
+    async def next(self, within: float | None = None) -> tuple[int, Parcel] | None:
+        """The next message and its offset, or `None` if none comes in time."""
+        try:
+            async with asyncio.timeout(within):
+                delivery = await self._arrived.get()
+        except TimeoutError:
+            return None
+        delivery.ack()
+        return delivery.offset or 0, delivery.parcel
+
+
+@contextlib.asynccontextmanager
+async def reading(
+    transport: Transport, stream: Queue, start: Offset
+) -> AsyncIterator[StreamReader]:
+    reader = StreamReader(transport, stream, start)
+    try:
+        await reader.consumer.started()
+        yield reader
+    finally:
+        await reader.consumer.close()
+
+
+def new_mark(stream: Queue) -> Parcel:
+    """AMQP cannot say where a stream ends, so a reader appends a mark and reads up to it."""
+    return Parcel(to_queue(stream.name), MARK, message_id=uuid4().hex)
+
+
+async def last_offset(transport: Transport, stream: Queue, patience: float) -> int:
+    """-1 for an empty stream. When no mark can be written, the last message seen will do."""
+    mark, seen = new_mark(stream), -1
+    give_up = time.monotonic() + patience
+    async with reading(transport, stream, "last") as reader:
+        sending = unwatched(asyncio.ensure_future(transport.publish(mark)))
+        try:
+            while time.monotonic() < give_up:
+                if found := await reader.next(_LOOK_UP_EVERY):
+                    seen = found[0]
+                    if found[1].message_id == mark.message_id:
+                        break
+                elif await transport.is_blocked():
+                    break
+        finally:
+            sending.cancel()
+    return seen

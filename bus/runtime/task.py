@@ -1,0 +1,262 @@
+"""What a task's handler is given."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, TypeVar, Unpack, overload
+
+from bus.errors import InvalidMessage
+from bus.ledger.rows import TaskRow
+from bus.rules import ids
+from bus.rules.admission import tightest
+from bus.runtime import questions
+from bus.runtime.attempt import Attempt, current_step, quietly
+from bus.runtime.delegation import ChildOptions, When, delegate_child, moment
+from bus.runtime.handle import Handle
+from bus.runtime.retry import ONCE, Retry
+from bus.runtime.steps import run_step
+from bus.runtime.threads import blocking_in_threads, running_loop
+from bus.transactions import attempts, reports
+from bus.transactions.tx import Tx
+from bus.wire.artifacts import Artifact
+from bus.wire.codec import clip
+from bus.wire.context import Budget, Button, Origin
+from bus.wire.envelope import (
+    PUBLISH_TTL,
+    AgentMessage,
+    DeliveryMode,
+    Lifetime,
+    Party,
+)
+from bus.wire.names import checked_topic
+from bus.wire.parcels import parcel_for
+from bus.wire.payloads import ExecutionContext
+from bus.wire.topology import Address
+
+T = TypeVar("T")
+MAX_PROGRESS = 65_536
+_MAX_UNSTORED = 100_000
+_MOST_TOKENS = 10**12
+
+
+class Task:
+    """After a crash the handler runs again from the top, and what it had finished comes back.
+
+    In a plain `def` handler or step, call the methods without `await`.
+    """
+
+    def __init__(self, attempt: Attempt, thread_limit: asyncio.Semaphore) -> None:
+        work = attempt.work
+        self.id: str = str(work.id)
+        self.text: str = work.request.command
+        self.data: Any = work.data
+        self.artifacts: list[Artifact] = work.request.input_artifacts
+        self.context: ExecutionContext = work.request.context
+        self.caller: str = work.caller
+        self.origin: Origin = work.origin
+        self.requester: str | None = work.requester
+        self.trace_id: str = work.trace
+        self._attempt = attempt
+        self._thread_limit = thread_limit
+        self._reported = Counter(attempt.past.progress)
+        self._loose_tokens = 0
+        self._unstored = 0
+
+    def __repr__(self) -> str:
+        return f"<Task {self.id}>"
+
+    @property
+    def chain(self) -> tuple[str, ...]:
+        """The agents from the root's down to this one."""
+        return tuple(hop.agent for hop in self._attempt.work.chain)
+
+    @property
+    def deadline(self) -> datetime:
+        return datetime.fromtimestamp(self._attempt.deadline, UTC)
+
+    @property
+    def budget(self) -> Budget:
+        """The lowest of each limit set on this task or above it; not what is left of it."""
+        return Budget(**tightest(self._attempt.work.chain).model_dump())
+
+    @property
+    def step_key(self) -> str:
+        """Inside a step: an idempotency key that stays the same if the step runs again."""
+        step = current_step.get()
+        if step is None:
+            raise InvalidMessage("task.step_key is known only inside a step")
+        return str(ids.derive("step", self._attempt.ref, step.memo))
+
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        retry: Retry | int = ONCE,
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> T: ...
+    @overload
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., T],
+        /,
+        *args: Any,
+        retry: Retry | int = ONCE,
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> T: ...
+    @blocking_in_threads
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        retry: Retry | int = ONCE,
+        timeout: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Call `function` and record what it returns or raises. `name` is unique in the task."""
+        retry = Retry(attempts=retry) if isinstance(retry, int) else retry
+        return await run_step(
+            self._attempt, self._thread_limit, name, function, args, kwargs, retry, timeout
+        )
+
+    @blocking_in_threads
+    async def delegate(
+        self, target: Party, text: str = "", **options: Unpack[ChildOptions]
+    ) -> Handle:
+        """Open a child. It is canceled when this task ends, unless it is `detached`."""
+        return await delegate_child(self._attempt, target, text, options)
+
+    @overload
+    async def ask(
+        self, target: Party, text: str = "", *, returns: type[T], **options: Unpack[ChildOptions]
+    ) -> T: ...
+    @overload
+    async def ask(
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: None = None,
+        **options: Unpack[ChildOptions],
+    ) -> Any: ...
+    @blocking_in_threads
+    async def ask(
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: type[Any] | None = None,
+        **options: Unpack[ChildOptions],
+    ) -> Any:
+        """Delegate, then wait for the result."""
+        handle = await delegate_child(self._attempt, target, text, options)
+        return await handle.result(returns=returns)
+
+    @blocking_in_threads
+    async def prompt(
+        self,
+        question: str,
+        buttons: Sequence[str | tuple[str, str] | Button] | Mapping[str, str] = (),
+        *,
+        key: str | None = None,
+        timeout: float | None = None,
+    ) -> str:
+        """Ask the person at the origin. Returns a button's id, or free text if there are none."""
+        return await questions.ask(self._attempt, question, buttons, key, timeout)
+
+    @blocking_in_threads
+    async def sleep(self, until: When) -> None:
+        """Wait without holding a place. A restart goes on with what is left of the time."""
+        attempt, wake_at = self._attempt, moment(until, "sleep")
+        memo = attempt.identify("sleep", str(until))
+        if body := attempt.past.memos.get(memo):
+            wake_at = float(body)
+        else:
+            await attempt.commit(lambda tx, row: tx.store.set_memo(row.ref, memo, b"%f" % wake_at))
+        if wake_at > time.time():
+            async with attempt.waiting():
+                await asyncio.sleep(wake_at - time.time())
+
+    @blocking_in_threads
+    async def publish(
+        self,
+        topic: str,
+        payload: object,
+        *,
+        ttl: Lifetime = PUBLISH_TTL,
+        mode: DeliveryMode | str = DeliveryMode.BROADCAST,
+    ) -> None:
+        """Publish once, however often the handler is replayed."""
+        attempt, seat = self._attempt, self._attempt.participant.seat
+        address = Address(seat.topology.topics, checked_topic(topic))
+        memo = attempt.identify("publish", topic, payload)
+        if memo in attempt.past.memos:
+            return
+        message = AgentMessage.publish(seat.name, payload, ttl=ttl, mode=mode)
+        message = message.model_copy(update={"id": ids.derive(attempt.ref, memo)})
+        parcel = parcel_for(message, attempt.participant.session.post.encode(message), address)
+
+        def record(tx: Tx, row: TaskRow) -> None:
+            tx.store.set_memo(row.ref, memo, b"true")
+            tx.send(parcel)
+
+        await attempt.commit(record)
+
+    def progress(self, text: str) -> Awaitable[None]:
+        """Tell the caller how it is going. Works from any thread; awaiting it is optional."""
+        text = str(text)
+        if len(text) > MAX_PROGRESS:
+            raise InvalidMessage(f"progress is at most {MAX_PROGRESS:,} characters; send less")
+        text = clip(text, MAX_PROGRESS)
+        repeated = self._reported[text] > 0  # An earlier run has sent this one.
+        if repeated:
+            self._reported[text] -= 1
+        return self._store(lambda tx, row: None if repeated else reports.report(tx, row, text))
+
+    def report_usage(self, tokens: int) -> Awaitable[None]:
+        """Add tokens just spent. Works from any thread; awaiting it is optional."""
+        if (
+            isinstance(tokens, bool)
+            or not isinstance(tokens, int)
+            or not 0 <= tokens < _MOST_TOKENS
+        ):
+            raise InvalidMessage("report_usage takes a whole number of tokens, zero or more")
+        in_step = tokens if current_step.get() else 0
+        self._loose_tokens += tokens - in_step
+        chain, loose = self._attempt.work.chain, self._loose_tokens
+        return self._store(lambda tx, row: attempts.record_usage(tx, row, chain, in_step, loose))
+
+    def _store(self, job: Callable[[Tx, TaskRow], None]) -> Awaitable[None]:
+        attempt = self._attempt
+        if running_loop() is not attempt.loop:
+
+            async def on_the_loop() -> None:
+                await self._store(job)
+
+            with contextlib.suppress(RuntimeError):  # The loop has closed, and the task with it.
+                asyncio.run_coroutine_threadsafe(on_the_loop(), attempt.loop).result()
+            return _Done()
+        if self._unstored >= _MAX_UNSTORED:
+            raise InvalidMessage("progress is reported faster than it can be stored; await it")
+        self._unstored += 1
+        stored = quietly(attempt.submit(job))
+        stored.add_done_callback(self._stored)
+        return stored
+
+    def _stored(self, _: object) -> None:
+        self._unstored -= 1
+
+
+class _Done:
+    def __await__(self) -> Any:
+        return iter(())

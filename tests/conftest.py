@@ -1,0 +1,64 @@
+import itertools
+import os
+
+import pytest
+
+from support import Journal, Process
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """Nothing of the developer's own set-up reaches a test."""
+    for name in ("BUS_URL", "BUS_TEAM", "BUS_LEDGER", "BUS_TUNING"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def rabbitmq(bus_env, monkeypatch):
+    """`connect()` and subprocesses reach a real broker. Gives the team's name."""
+    monkeypatch.setenv("BUS_TUNING", "drain=0.2")
+    return bus_env["BUS_TEAM"]
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    monkeypatch.setenv("BUS_URL", "memory://")
+    monkeypatch.setenv("BUS_TUNING", "drain=0.2")
+    return "default"
+
+
+@pytest.fixture(params=["memory", "rabbitmq"])
+def any_broker(request):
+    """The test runs on both transports."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def fragile_broker(private_broker, bus_team, tmp_path, monkeypatch):
+    """`connect()` and subprocesses reach a broker that the test may kill."""
+    monkeypatch.setenv("BUS_URL", private_broker.url)
+    monkeypatch.setenv("BUS_TEAM", bus_team)
+    monkeypatch.setenv("BUS_LEDGER", str(tmp_path / "ledger"))
+    monkeypatch.setenv("BUS_TUNING", "drain=0.2")
+    return private_broker
+
+
+@pytest.fixture
+def journal(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEST_JOURNAL", os.fspath(tmp_path))
+    return Journal(tmp_path)
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts Python processes, and kills those that are left when the test ends."""
+    started, numbers = [], itertools.count()
+
+    def start(*arguments, env=None):
+        started.append(Process(tmp_path / f"process-{next(numbers)}", *arguments, env=env))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        print(process.popen.args[1:], process.stderr[-4000:], sep="\n")
