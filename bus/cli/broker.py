@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from bus.settings import state_folder
+
 if TYPE_CHECKING:
     from bus.testing.rabbitmq import PrivateBroker
 
@@ -63,8 +65,6 @@ def status(as_json: bool) -> None:
 
 
 def _local_broker(port: int | None = None) -> "PrivateBroker":
-    from platformdirs import user_state_path
-
     from bus.testing.rabbitmq import PrivateBroker
 
-    return PrivateBroker(user_state_path("agent-bus") / "broker", port=port)
+    return PrivateBroker(state_folder() / "broker", port=port)

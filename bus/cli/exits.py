@@ -1,0 +1,34 @@
+"""How a command ends when it does not succeed."""
+
+import os
+import traceback
+from pathlib import Path
+from sysconfig import get_path
+
+FAILED = 1
+TIMED_OUT = 124  # As timeout(1).
+CLOSED_PIPE = 141  # As a shell reports SIGPIPE.
+_NOT_USERS = (f"{Path(__file__).parents[1]}{os.sep}", get_path("stdlib"), get_path("purelib"))
+
+
+class Exit(Exception):
+    """One line for stderr, and an exit code."""
+
+    def __init__(self, message: str, code: int = FAILED) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def interrupted(signal_number: int, advice: str | None = None) -> Exit:
+    return Exit("interrupted" + (f"; {advice}" if advice else ""), 128 + signal_number)
+
+
+def located(error: BaseException) -> str:
+    """An error of users' code, with the last place in that code that it passed through."""
+    name = type(error).__name__
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{name}: {error.msg} ({error.filename}, line {error.lineno})"
+    what = f"{name}: {error}".removesuffix(": ")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename[:1] != "<"]
+    places = [f for f in frames if not f.filename.startswith(_NOT_USERS)] or frames
+    return f"{what} ({places[-1].filename}, line {places[-1].lineno})" if places else what

@@ -1,0 +1,75 @@
+"""Finding the agents that `FILE_OR_MODULE[:AGENT]` names."""
+
+import importlib
+import sys
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+
+from bus.cli.exits import Exit, located
+from bus.runtime.agent import Agent
+
+
+def load_agents(source: str) -> list[Agent]:
+    place, wanted = source, ""
+    if ":" in source and not Path(source).is_file():
+        place, _, wanted = source.rpartition(":")
+    found = {name: x for name, x in vars(_load(place)).items() if isinstance(x, Agent)}
+    if not found:
+        raise Exit(f'{place} has no agent; create one at module level: agent = Agent("name")')
+    if not wanted:
+        return list(found.values())
+    if wanted in found:
+        return [found[wanted]]
+    if named := [agent for agent in found.values() if agent.name == wanted.lower()]:
+        return named
+    names = ", ".join(sorted({agent.name for agent in found.values()}))
+    raise Exit(f"{place} has no agent {wanted!r}; it has {names}")
+
+
+def _load(place: str) -> ModuleType:
+    _make_importable(Path.cwd())
+    path = Path(place)
+    is_file = path.suffix == ".py" or not _is_module_name(place)
+    missing = Exit(f"there is no file or module {place!r}; name one, as in: bus run agents.py")
+    if is_file and not path.is_file():
+        raise missing
+    try:
+        return _load_file(path.resolve()) if is_file else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        absent = error.name if isinstance(error, ModuleNotFoundError) else None
+        if absent and not is_file and f"{place}.".startswith(f"{absent}."):
+            raise missing from None
+        raise Exit(f"cannot load {place}: {located(error)}") from None
+
+
+def _load_file(path: Path) -> ModuleType:
+    """Under the name that an `import` would give it, so that it is never run twice."""
+    parts, top = [path.stem], path.parent
+    while (top / "__init__.py").is_file() and top.name.isidentifier():
+        parts, top = [top.name, *parts], top.parent
+    _make_importable(path.parent)
+    if len(parts) > 1 and path.suffix == ".py" and path.stem.isidentifier():
+        _make_importable(top)
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    name = path.stem.replace(".", "_")
+    while name in sys.modules:
+        if Path(getattr(sys.modules[name], "__file__", None) or "").resolve() == path:
+            return sys.modules[name]
+        name += "_"  # Another module has the name, and others rely on finding it there.
+    loader = SourceFileLoader(name, str(path))
+    spec = spec_from_loader(name, loader)
+    assert spec
+    module = sys.modules[name] = module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def _is_module_name(text: str) -> bool:
+    return all(part.replace("-", "_").isidentifier() for part in text.split("."))
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))

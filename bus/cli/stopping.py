@@ -1,0 +1,73 @@
+"""SIGINT and SIGTERM: the first asks a command to stop, and the second makes it."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from bus.cli.exits import interrupted
+from bus.cli.output import say
+
+T = TypeVar("T")
+SIGNALS = signal.SIGINT, signal.SIGTERM
+_PATIENCE = 3
+
+
+class Stopping:
+    """Runs a command's coroutine, and cancels it on a signal.
+
+    The first signal only sets `asked` if `is_graceful()`. `exit_code` replaces 128 + the signal.
+    """
+
+    def __init__(self, exit_code: int | None = None) -> None:
+        self.asked = asyncio.Event()
+        self.is_graceful: Callable[[], bool] = lambda: False
+        self.advice: str | None = None
+        self._exit_code = exit_code
+        self._signal = 0
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return asyncio.run(self._watch(work))
+        except asyncio.CancelledError:
+            if not self._signal:
+                raise
+        if self._exit_code is not None:
+            raise SystemExit(self._exit_code)
+        raise interrupted(self._signal, self.advice)
+
+    def exit_within(self, seconds: float) -> None:
+        """For code that cannot be cancelled. The ledger makes even this abrupt end safe."""
+
+        def leave() -> None:
+            try:
+                say("bus: exiting without waiting for the code that is still running")
+            finally:
+                os._exit(128 + self._signal if self._exit_code is None else self._exit_code)
+
+        timer = threading.Timer(seconds, leave)
+        timer.daemon = True
+        timer.start()
+
+    async def _watch(self, work: Coroutine[Any, Any, T]) -> T:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+
+        def stop() -> None:
+            if self.asked.is_set() or not self.is_graceful():
+                task.cancel()
+            self.asked.set()
+
+        def on_signal(number: int, _: object) -> None:
+            if self._signal:
+                self.exit_within(_PATIENCE)
+            self._signal = number
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(stop)
+
+        # The loop's own signal handlers would not run while users' code blocks it.
+        for number in SIGNALS:
+            signal.signal(number, on_signal)
+        return await work
