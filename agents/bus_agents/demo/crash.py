@@ -1,0 +1,110 @@
+"""The same review, while an agent and then the broker are killed."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from bus import SetupError, connect
+from bus.testing import PrivateBroker
+from bus_agents.demo.crew import Crew
+from bus_agents.demo.journal import Entry, Journal, repeated, steps
+from bus_agents.demo.review import Report, Say, review, review_embedded
+from bus_agents.demo.team import secrets
+
+VICTIM = secrets.name  # It reads every file.
+# RabbitMQ saves a new queue's name up to half a second late, and these queues are seconds old.
+_SAVE_QUEUE_NAMES = "[dets:sync(Table) || Table <- dets:all()]."
+
+
+class Verdict(BaseModel):
+    same_findings: bool
+    steps_expected: int
+    steps_finished: int
+    cut_off_steps_rerun: int
+    finished_steps_rerun: int
+
+    @property
+    def holds(self) -> bool:
+        complete = self.steps_finished == self.steps_expected
+        return self.same_findings and complete and not self.finished_steps_rerun
+
+
+def judge(calm: Report, shaken: Report, entries: list[Entry]) -> Verdict:
+    starts, again = sum(entry.event == "began" for entry in entries), len(repeated(entries))
+    return Verdict(
+        same_findings=shaken.findings == calm.findings,
+        steps_expected=sum(child.files for root in calm.tasks for child in root.children),
+        steps_finished=len(steps(entries, "finished")),
+        cut_off_steps_rerun=starts - len(steps(entries, "began")) - again,
+        finished_steps_rerun=again,
+    )
+
+
+async def review_with_crashes(root: Path, progress: Say, say: Say) -> tuple[Report, Verdict]:
+    calm = await review_embedded(root, progress)
+    if calm.files < 3:
+        raise SetupError("--crash needs at least 3 files, to have a middle; name a larger folder")
+    say(f"An undisturbed run, for comparison: {calm.files} files, {len(calm.findings)} findings.")
+    progress("starting a private RabbitMQ")
+    with (
+        tempfile.TemporaryDirectory(prefix="bus-demo-") as scratch,
+        PrivateBroker(Path(scratch, "broker")) as broker,
+    ):
+        journal, ledger = Journal(Path(scratch, "journal")), str(Path(scratch, "ledger"))
+        settings = {"BUS_URL": broker.url, "BUS_TEAM": "demo", "BUS_LEDGER": ledger}
+        async with (
+            connect(broker.url, name="demo", team="demo", ledger=ledger) as bus,
+            Crew(settings, journal.file) as crew,
+        ):
+            progress("starting the agents")
+            await crew.assemble(bus)
+            say(f"Now again, with a process for each agent and RabbitMQ on port {broker.port}.")
+            faults = asyncio.create_task(_disturb(crew, broker, journal, calm.files, say))
+            work = asyncio.create_task(review(bus, root, progress))
+            try:
+                shaken, _ = await crew.watching(asyncio.gather(work, faults))
+            finally:
+                work.cancel()
+                faults.cancel()
+                await asyncio.wait([work, faults])
+        return shaken, judge(calm, shaken, journal.entries())
+
+
+async def _disturb(
+    crew: Crew, broker: PrivateBroker, journal: Journal, files: int, say: Say
+) -> None:
+    """Steps are allowed a third at a time, so each kill finds work both done and under way."""
+    third = files // 3
+    crew.allow(third)
+    await _held(journal, finished=third, after=0)
+    pid = crew.kill(VICTIM)
+    say(f"kill -9 {pid}: {VICTIM} dies in mid-step, with {third} of {files} files done.")
+    lines_so_far = len(journal.entries())
+    say(f"{VICTIM} starts again as process {crew.start(VICTIM)}, and reads its ledger.")
+
+    crew.allow(third)
+    await _held(journal, finished=2 * third, after=lines_so_far)
+    await asyncio.to_thread(broker.ctl, "eval", _SAVE_QUEUE_NAMES)
+    pid = broker.pid or 0
+    broker.kill()
+    say(f"kill -9 {pid}: RabbitMQ dies, with {2 * third} of {files} files done.")
+    crew.allow(files)
+    say("The agents work on without it, and keep their results in their outboxes.")
+    starting = asyncio.ensure_future(asyncio.to_thread(broker.start))
+    try:
+        await asyncio.shield(starting)
+    finally:
+        await starting  # Even when interrupted: a broker that is still starting cannot be stopped.
+    say(f"RabbitMQ is back as process {broker.pid}, and everyone reconnects.")
+
+
+async def _held(journal: Journal, *, finished: int, after: int) -> None:
+    """Until the victim has finished so many steps, and its present process is inside another."""
+    while True:
+        entries = journal.entries()
+        done = steps(entries, "finished", VICTIM)
+        if len(done) >= finished and steps(entries[after:], "began", VICTIM) - done:
+            return
+        await asyncio.sleep(0.05)
