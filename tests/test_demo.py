@@ -102,7 +102,7 @@ def test_by_default_it_reviews_the_bus_and_prints_the_tree():
     ids=["utf-8", "bom", "utf-16", "utf-32", "utf-16-be", "latin-1", "crlf", "cr", "declared"],
 )
 async def test_the_same_flaws_are_found_however_the_file_was_saved(folder, saved):
-    (folder / "flawed.py").write_bytes(saved)
+    (folder / "FLAWED.PY").write_bytes(saved)
     report = await reviewed(folder)
     assert flaws(report.findings) == FLAWS
     assert PASSWORD not in report.model_dump_json()

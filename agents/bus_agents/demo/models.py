@@ -13,6 +13,10 @@ class Source(BaseModel):
     path: str
     text: str
 
+    @property
+    def is_python(self) -> bool:
+        return self.path.lower().endswith((".py", ".pyi", ".pyw"))
+
 
 class Finding(BaseModel):
     path: str

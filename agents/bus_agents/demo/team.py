@@ -23,7 +23,7 @@ async def share_out(task: Task, files: list[Source]) -> list[Review]:
         return review
 
     shares = {
-        "review-python": [file for file in files if file.path.endswith((".py", ".pyi"))],
+        "review-python": [file for file in files if file.is_python],
         "review-secrets": files,
         "review-leftovers": files,
     }
