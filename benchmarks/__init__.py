@@ -1,0 +1,1 @@
+"""Measurements and long trials. They run from a checkout, and are not installed."""

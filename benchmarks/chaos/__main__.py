@@ -1,0 +1,101 @@
+"""The command line of the chaos run."""
+
+import asyncio
+import contextlib
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from benchmarks.chaos.journal import Entry
+from benchmarks.chaos.plan import BROKER, CALLER, Plan, make_plan
+from benchmarks.chaos.run import Result, Run
+from benchmarks.chaos.sabotage import SABOTAGES
+from bus import BusError
+from bus.testing import PrivateBroker, PrivatePostgres
+
+_LISTED = 10
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--tasks", type=click.IntRange(1), default=1000, help="At least this many run.")
+@click.option("--kills", type=click.IntRange(0), default=15)
+@click.option("--seed", default=1, help="Decides the trees and the victims.")
+@click.option("--ledger", type=click.Choice(["sqlite", "postgres"]), default="sqlite")
+@click.option("--sabotage", type=click.Choice(list(SABOTAGES)), help="Break the bus on purpose.")
+@click.option("--patience", type=click.IntRange(1), default=60, help="Seconds of silence to bear.")
+@click.option("--keep", is_flag=True, help="Keep the journal, logs and ledgers of a clean run too.")
+def main(
+    tasks: int, kills: int, seed: int, ledger: str, sabotage: str | None, patience: int, keep: bool
+) -> None:
+    """Kill agents, their caller and a private broker at random. Exits with 1 on any violation."""
+    plan = make_plan(seed, tasks, kills, spare=(BROKER, CALLER) if sabotage else ())
+    folder, began = Path(tempfile.mkdtemp(prefix="bus-chaos-")), time.monotonic()
+    try:
+        result = _run(plan, folder, ledger, sabotage, patience)
+    except BusError as error:
+        raise click.ClickException(f"{error} (the logs are in {folder})") from None
+    click.echo(f"seed {seed}, {ledger}, {time.monotonic() - began:.0f} s")
+    _report(plan, result)
+    if result.violations or keep:
+        click.echo(f"The journal, logs and ledgers are in {folder}")
+    else:
+        shutil.rmtree(folder)
+    sys.exit(1 if result.violations else 0)
+
+
+def _run(plan: Plan, folder: Path, ledger: str, sabotage: str | None, patience: int) -> Result:
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with contextlib.ExitStack() as stack:
+        broker = stack.enter_context(PrivateBroker(folder / "broker"))
+        url = None
+        if ledger == "postgres":
+            url = stack.enter_context(PrivatePostgres(folder / "postgres")).url
+        bar = stack.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+        rows = {
+            "ended": bar.add_task("trees", total=len(plan.trees)),
+            "killed": bar.add_task("kills", total=len(plan.kills)),
+        }
+
+        def advance(entry: Entry) -> None:
+            if entry.event in rows:
+                bar.advance(rows[entry.event])
+
+        run = Run(
+            plan, broker, folder, ledger=url, sabotage=sabotage, patience=patience, on_entry=advance
+        )
+        return asyncio.run(run.result())
+
+
+def _report(plan: Plan, result: Result) -> None:
+    def of(event: str) -> list[Entry]:
+        return [entry for entry in result.entries if entry.event == event]
+
+    def tally(names: list[str]) -> str:
+        parts = ", ".join(f"{count:,} {name}" for name, count in Counter(names).most_common())
+        return f"{len(names):,} ({parts})" if names else "0"
+
+    tasks = {entry.subject for entry in of("started")}
+    steps = {(entry.subject, entry.detail) for entry in of("began")}
+    click.echo(
+        f"trees       {tally([e.detail['state'] for e in of('ended')])} of {len(plan.trees):,}\n"
+        f"tasks       {len(tasks):,} ran, with {len(of('started')) - len(tasks):,} replays\n"
+        f"steps       {len(steps):,} began, with {len(of('began')) - len(steps):,} restarts\n"
+        f"kills       {tally([entry.subject for entry in of('killed')])}\n"
+        f"violations  {tally([violation.rule for violation in result.violations])}"
+    )
+    listed: Counter[str] = Counter()
+    for rule, text in result.violations:
+        listed[rule] += 1
+        if listed[rule] <= _LISTED:
+            click.echo(f"  {rule}: {text}")
+
+
+if __name__ == "__main__":
+    main()

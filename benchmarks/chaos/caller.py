@@ -1,0 +1,79 @@
+"""Opens the trees, answers and cancels them, and writes down how each one ends."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from benchmarks.chaos.journal import Journal
+from benchmarks.chaos.plan import AGENTS, CALLER, Tree
+from bus import Bus, DeadlineExceeded, Refused, Status, Unreachable
+
+T = TypeVar("T")
+OPEN_TREES = 12
+
+
+async def call(bus: Bus, trees: list[Tree], journal: Journal, rounds: Journal) -> None:
+    """After a restart it sends the same keys again, for the trees that have not ended."""
+    past = journal.news()
+    ended = {entry.subject for entry in past if entry.event == "ended"}
+    ids = {entry.subject: entry.detail for entry in past if entry.event == "accepted"}
+    places, open_rounds = asyncio.Semaphore(OPEN_TREES), 0
+    async with asyncio.TaskGroup() as group:
+        for tree in trees:
+            while (open_rounds := open_rounds + len(rounds.news())) <= tree.round:
+                await asyncio.sleep(0.02)
+            if tree.root.path not in ended:
+                await places.acquire()
+                following = group.create_task(_follow(bus, tree, journal, ids))
+                following.add_done_callback(lambda _: places.release())
+    for path, task_id in ids.items():
+        handle = await bus.handle(task_id)
+        journal.write("audited", path, _outcome(await handle.status()))
+    journal.write("done", CALLER)
+
+
+async def _follow(bus: Bus, tree: Tree, journal: Journal, ids: dict[str, str]) -> None:
+    path, deadline = tree.root.path, tree.seconds if tree.kind == "deadline" else None
+    try:
+        handle = await _insist(
+            lambda: bus.delegate(
+                AGENTS[0], path, data=tree.root, key=path, budget=tree.budget, deadline=deadline
+            )
+        )
+    except DeadlineExceeded as error:  # It passed while the broker was away; nothing was sent.
+        journal.write("ended", path, {"state": "unsent", "errors": [error.code]})
+        return
+    ids[path] = handle.id
+    journal.write("accepted", path, handle.id)
+    if tree.kind == "cancel":
+        await handle.wait(tree.seconds)
+        await _insist(handle.cancel)
+    while not (status := await handle.wait()).done:
+        for prompt in status.prompts:
+            journal.write("asked", path, str(prompt.id))
+            with contextlib.suppress(Refused):  # The process before this one has answered it.
+                await handle.answer(prompt.id, tree.button)
+    journal.write("ended", path, _outcome(status))
+
+
+async def _insist(attempt: Callable[[], Awaitable[T]]) -> T:
+    while True:
+        with contextlib.suppress(Unreachable):
+            return await attempt()
+        await asyncio.sleep(0.1)
+
+
+def _outcome(status: Status) -> dict[str, Any]:
+    codes: list[str] = []
+    error: BaseException | None = status.error
+    while error:
+        codes.append(getattr(error, "code", ""))
+        error = error.__cause__
+    return {
+        "state": status.state,
+        "errors": codes,
+        "answer": status.value,
+        "tokens": status.tokens,
+        "unconfirmed": status.unconfirmed,
+    }

@@ -1,0 +1,142 @@
+"""The verdict: a pure function of the plan, the journal and what was left behind."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.chaos.journal import Entry
+from benchmarks.chaos.plan import STEP_TOKENS, Node, Tree
+
+Entries = Sequence[Entry]
+Outcome = Mapping[str, Any]
+_STOPPED = {"cancel": ("canceled", "canceled"), "deadline": ("failed", "deadline_exceeded")}
+
+
+class Violation(NamedTuple):
+    rule: str  # ending, answer, repeat, budget, left-open or process
+    text: str
+
+
+def check(trees: Iterable[Tree], entries: Entries, left_open: Mapping[str, int]) -> list[Violation]:
+    by_tree = defaultdict(list)
+    for entry in entries:
+        by_tree[entry.subject.partition("/")[0]].append(entry)
+    violations = [
+        Violation("process", f"{entry.subject} ended by itself, with status {entry.detail}")
+        for entry in entries
+        if entry.event == "exited"
+    ]
+    for tree in trees:
+        own = by_tree[tree.root.path]
+        found = (*_repeats(own), *_overspending(tree, own), *_ending(tree, own))
+        name = f"tree {tree.root.path} ({tree.kind})"
+        violations += [Violation(rule, f"{name}: {text}") for rule, text in found]
+    left = [Violation("left-open", f"{n} {what}") for what, n in left_open.items() if n]
+    return violations + left
+
+
+def _repeats(entries: Entries) -> Iterator[Violation]:
+    values: dict[tuple[str, str], int] = {}
+    ids: dict[tuple[str, str], str] = {}
+    completed = set()
+    for event, path, detail, _ in entries:
+        if event == "finished" and values.setdefault((path, detail[0]), detail[1]) != detail[1]:
+            yield Violation("repeat", f"step {detail[0]} of {path} gave two values")
+        if event == "began" and (path, detail) in values:
+            yield Violation("repeat", f"step {detail} of {path} began again after it had finished")
+        if event == "started" and path in completed:
+            yield Violation("repeat", f"{path} ran again after its caller had the result")
+        if event == "received" or (event == "ended" and detail["state"] == "completed"):
+            completed.add(path)
+        named = event in ("accepted", "started", "asked")
+        if named and ids.setdefault((event, path), detail) != detail:
+            yield Violation("repeat", f"{path} was {event} under two ids")
+
+
+def _overspending(tree: Tree, entries: Entries) -> Iterator[Violation]:
+    started = {entry.subject for entry in entries if entry.event == "started"}
+    if tree.kind == "turns" and len(started) > tree.limit:
+        yield Violation("budget", f"{len(started)} tasks ran on {tree.limit} turns")
+    if tree.kind == "open_tasks" and (most := _most_open(entries)) > tree.limit:
+        yield Violation("budget", f"{most} tasks were open at once, of {tree.limit} allowed")
+    if tree.kind == "tokens":
+        yield from _past_the_tokens(tree, entries)
+
+
+def _most_open(entries: Entries) -> int:
+    """A task is certainly open from its first start until its handler first returns."""
+    started, returned, most = set(), set(), 0
+    for entry in entries:
+        if entry.event == "started":
+            started.add(entry.subject)
+        elif entry.event == "returned":
+            returned.add(entry.subject)
+        most = max(most, len(started - returned))
+    return most
+
+
+def _past_the_tokens(tree: Tree, entries: Entries) -> Iterator[Violation]:
+    """Parallel branches may overshoot while the news travels. Whoever must have it may not."""
+    finished: set[tuple[str, str]] = set()
+
+    def spent_beneath(path: str) -> int:
+        return STEP_TOKENS * sum(f"{task}/".startswith(f"{path}/") for task, _ in finished)
+
+    for event, path, detail, _ in entries:
+        if event == "finished":
+            finished.add((path, detail[0]))
+        elif event == "began" and spent_beneath(path) >= tree.limit:
+            yield Violation("budget", f"{path} began a step, having spent all {tree.limit} tokens")
+        elif event == "started" and "/" in path and tree.limit <= STEP_TOKENS:
+            yield Violation("budget", f"{path} ran, though the root had spent every token")
+
+
+def _ending(tree: Tree, entries: Entries) -> Iterator[Violation]:
+    seen: list[Outcome] = [entry.detail for entry in entries if entry.event in ("ended", "audited")]
+    if not seen:
+        opened = any(entry.event == "accepted" for entry in entries)
+        yield Violation("ending", "it never ended" if opened else "it was never accepted")
+        return
+    confirmed = [outcome for outcome in seen if not outcome.get("unconfirmed")]
+    if any(outcome != confirmed[0] for outcome in confirmed):
+        yield Violation("ending", f"it ended twice, in different ways: {confirmed}")
+    for outcome in (seen[0], *(later for later in seen[1:] if later != seen[0])):
+        if outcome["state"] == "completed":
+            yield from _completion(tree, entries, outcome)
+        elif outcome["state"] == "unsent" and tree.kind == "deadline":
+            if any(entry.event == "started" for entry in entries):
+                yield Violation("ending", "it ran, though its caller was told that it was not sent")
+        elif (outcome["state"], *outcome["errors"]) != _STOPPED.get(tree.kind):
+            yield Violation("ending", f"it ended as {outcome['state']}: {outcome['errors']}")
+
+
+def _completion(tree: Tree, entries: Entries, outcome: Outcome) -> Iterator[Violation]:
+    started = {entry.subject for entry in entries if entry.event == "started"}
+    values = {(e.subject, e.detail[0]): e.detail[1] for e in entries if e.event == "finished"}
+    # A step that was cut off may have reported its tokens, and they were really spent.
+    least = STEP_TOKENS * len(values)
+    most = STEP_TOKENS * sum(entry.event == "began" for entry in entries)
+    may_refuse = {
+        "turns": len(started) >= tree.limit,
+        "tokens": most >= tree.limit,
+        # It refuses only if the root and its children can take every place.
+        "open_tasks": len(tree.root.children) + 1 >= tree.limit,
+    }
+    missing = {"refused": tree.kind} if may_refuse.get(tree.kind) else "missing"
+
+    def answer(node: Node) -> object:
+        if node.path not in started:
+            return missing
+        no_step = missing if tree.kind == "tokens" else "missing"
+        return {
+            "path": node.path,
+            "first": values.get((node.path, "first"), no_step),
+            "children": [answer(child) for child in node.children],
+            **({"button": tree.button} if node.asks else {}),
+            "last": "it stalls" if node.stalls else values.get((node.path, "last"), no_step),
+        }
+
+    if outcome["answer"] != (expected := answer(tree.root)):
+        yield Violation("answer", f"it answered {outcome['answer']}, not {expected}")
+    if not least <= outcome["tokens"] <= most:
+        yield Violation("budget", f"it reports {outcome['tokens']} tokens, not {least} to {most}")

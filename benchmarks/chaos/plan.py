@@ -1,0 +1,124 @@
+"""What a seed decides: the trees, and who is killed when. The timing is up to the machine."""
+
+import random
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel
+
+from bus import Budget
+
+T = TypeVar("T")
+AGENTS = ("root", "middle", "leaf")  # One for each level of a tree.
+CALLER, BROKER = "caller", "broker"
+STEP_TOKENS = 10
+
+Kind = Literal["plain", "turns", "tokens", "open_tasks", "cancel", "deadline", "question"]
+_KINDS: tuple[Kind, ...] = (
+    *("plain", "plain", "plain", "turns", "tokens"),
+    *("open_tasks", "cancel", "deadline", "question"),
+)
+
+
+class Node(BaseModel):
+    """One task. Its path, such as `7/0/2`, begins with the number of its tree."""
+
+    path: str
+    children: list["Node"] = []
+    asks: bool = False
+    stalls: bool = False  # Only a cancel or the deadline ends it.
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class Tree(BaseModel):
+    root: Node
+    kind: Kind
+    round: int = 0  # Trees open a round at a time, so that the last kill still finds work.
+    limit: int = 0  # Of turns, tokens or open tasks.
+    seconds: float = 0  # Until the cancel or the deadline.
+    button: str = ""
+
+    @property
+    def size(self) -> int:
+        return sum(1 for _ in self.root.walk())
+
+    @property
+    def certain_tasks(self) -> int:
+        """How many of its tasks run, at the least, whatever the timing."""
+        if self.kind in ("plain", "question"):
+            return self.size
+        return {"turns": self.limit, "tokens": 1, "open_tasks": self.limit}.get(self.kind, 0)
+
+    @property
+    def budget(self) -> Budget | None:
+        limited = self.kind in Budget.model_fields
+        return Budget(**{self.kind: self.limit}) if limited else None
+
+
+class Kill(BaseModel):
+    victim: str
+    share: float  # Of its round's tasks that start first. With 0, it strikes during a recovery.
+    delay: float
+    downtime: float
+
+
+class Plan(BaseModel):
+    processes: list[str]
+    trees: list[Tree]
+    kills: list[Kill]
+
+
+def make_plan(seed: int, tasks: int, kills: int, spare: Sequence[str] = ()) -> Plan:
+    chance = random.Random(seed)
+    processes = [CALLER, *AGENTS, f"{AGENTS[seed % len(AGENTS)]}.replica"]
+    trees: list[Tree] = []
+    kinds, planned = _deck(chance, _KINDS), 0
+    while planned < tasks:
+        trees.append(_tree(chance, str(len(trees)), next(kinds)))
+        planned += trees[-1].certain_tasks
+    for number, tree in enumerate(trees):
+        tree.round = number * (kills + 1) // len(trees)
+    victims = _deck(chance, [name for name in (*processes, BROKER) if name not in spare])
+    strikes = [
+        Kill(
+            victim=next(victims),
+            share=0 if number and chance.random() < 0.25 else chance.uniform(0.1, 0.7),
+            delay=chance.uniform(0, 0.1),
+            downtime=chance.uniform(0, 1),
+        )
+        for number in range(kills)
+    ]
+    for strike in strikes:
+        strike.delay *= 1 if strike.share else 30
+    return Plan(processes=processes, trees=trees, kills=strikes)
+
+
+def _tree(chance: random.Random, name: str, kind: Kind) -> Tree:
+    root = Node(path=name)
+    for parent in root.walk():
+        if parent.path.count("/") < len(AGENTS) - 1:
+            parent.children = [Node(path=f"{parent.path}/{n}") for n in range(chance.randint(2, 3))]
+    tree = Tree(root=root, kind=kind)
+    leaf = chance.choice([node for node in root.walk() if not node.children])
+    match kind:
+        case "turns":
+            tree.limit = chance.randrange(1, tree.size)
+        case "tokens":
+            tree.limit = STEP_TOKENS * chance.randint(1, tree.size)
+        case "open_tasks":
+            tree.limit = chance.randint(3, 6)
+        case "cancel" | "deadline":
+            tree.seconds, leaf.stalls = chance.uniform(0.2, 3), chance.random() < 0.5
+        case "question":
+            tree.button, leaf.asks = chance.choice(["yes", "no"]), True
+    return tree
+
+
+def _deck(chance: random.Random, cards: Sequence[T]) -> Iterator[T]:
+    """Shuffled again and again, so that even a short run draws every card."""
+    while True:
+        yield from chance.sample(cards, len(cards))

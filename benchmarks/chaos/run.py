@@ -1,0 +1,185 @@
+"""Starts the processes, kills them by the plan, and gathers the evidence."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+from benchmarks.chaos import leftovers
+from benchmarks.chaos.check import Violation, check
+from benchmarks.chaos.journal import Entry, Journal
+from benchmarks.chaos.plan import BROKER, CALLER, Kill, Plan
+from bus import SetupError
+from bus.testing import PrivateBroker
+
+_REPOSITORY = Path(__file__).parents[2]
+_START_SECONDS = 120
+# RabbitMQ saves a new queue's name up to half a second late; see docs/testing.md.
+_SAVE_QUEUE_NAMES = "[dets:sync(Table) || Table <- dets:all()]."
+
+
+class Stalled(Exception):
+    """Nothing happens any more, so the run ends and the checker says what is missing."""
+
+
+@dataclass(frozen=True)
+class Result:
+    entries: list[Entry]
+    violations: list[Violation]
+
+
+class Run:
+    """`patience` is how long all may be silent, with every process up, before the run gives up."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        broker: PrivateBroker,
+        folder: Path,
+        *,
+        ledger: str | None = None,
+        sabotage: str | None = None,
+        patience: float = 60,
+        on_entry: Callable[[Entry], None] = lambda _: None,
+    ) -> None:
+        self._plan = plan
+        self._broker = broker
+        self._folder = folder
+        self._ledger = ledger or str(folder / "ledger")
+        self._sabotage = sabotage or ""
+        self._patience = patience
+        self._on_entry = on_entry
+        self._team = f"chaos-{uuid4().hex[:8]}"
+        self._journal = Journal(folder / "journal")
+        self._entries: list[Entry] = []
+        self._seen: dict[str, set[str]] = {"started": set(), "ended": set(), "done": set()}
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._restarts: dict[str, asyncio.Task[None]] = {}
+        self._down = set(plan.processes)
+
+    async def result(self) -> Result:
+        (self._folder / "plan.json").write_text(self._plan.model_dump_json())
+        try:
+            for name in self._plan.processes:
+                self._start(name)
+            await self._until(lambda: not self._down)
+            if any(kill.victim == BROKER for kill in self._plan.kills):
+                await asyncio.to_thread(self._broker.ctl, "eval", _SAVE_QUEUE_NAMES)
+            await self._strike_by_the_plan()
+            await self._until(lambda: CALLER in self._seen["done"])
+            await self._settle()
+        except Stalled:
+            self._journal.write("stalled", "run")
+        finally:
+            await asyncio.gather(*self._restarts.values(), return_exceptions=True)
+            for name in list(self._processes):
+                self._kill(name)
+        self._read_journal()
+        if not any(entry.event == "accepted" for entry in self._entries):
+            raise SetupError("the run did not get as far as its first task")
+        # With the consumers gone, what they held unacknowledged is back in the queues.
+        left_open = await self._left_open()
+        left_open |= await leftovers.dead_letters(self._broker.url, self._team)
+        return Result(self._entries, check(self._plan.trees, self._entries, left_open))
+
+    async def _strike_by_the_plan(self) -> None:
+        rounds = Journal(self._folder / "rounds")
+        for number, kill in enumerate(self._plan.kills):
+            if restart := self._restarts.get(kill.victim):
+                await restart
+            if kill.share:
+                await self._until(lambda: not self._down)
+            rounds.write("open", str(number))
+            await self._under_way(number, kill.share)
+            await asyncio.sleep(kill.delay)
+            self._strike(kill)
+        rounds.write("open", str(len(self._plan.kills)))
+
+    async def _under_way(self, round_number: int, share: float) -> None:
+        """Until that share of the round's tasks has started, or all of its trees have ended."""
+        roots = [tree.root for tree in self._plan.trees if tree.round == round_number]
+        tasks = {node.path for root in roots for node in root.walk()}
+        await self._until(
+            lambda: (
+                len(tasks & self._seen["started"]) >= share * len(tasks)
+                or all(root.path in self._seen["ended"] for root in roots)
+            )
+        )
+
+    def _strike(self, kill: Kill) -> None:
+        if kill.victim == BROKER:
+            self._broker.kill()
+        else:
+            self._kill(kill.victim)
+        self._journal.write("killed", kill.victim)
+        self._restarts[kill.victim] = asyncio.create_task(self._restart(kill))
+
+    async def _restart(self, kill: Kill) -> None:
+        await asyncio.sleep(kill.downtime)
+        if kill.victim == BROKER:
+            await asyncio.to_thread(self._broker.start)
+            self._journal.write("ready", BROKER)
+        else:
+            self._start(kill.victim)
+
+    def _start(self, name: str) -> None:
+        arguments = ["-m", "benchmarks.chaos.worker", str(self._folder), name, self._sabotage]
+        settings = {"BUS_URL": self._broker.url, "BUS_TEAM": self._team, "BUS_LEDGER": self._ledger}
+        with (self._folder / f"{name}.log").open("ab") as log:
+            self._processes[name] = subprocess.Popen(
+                [sys.executable, *arguments],
+                cwd=_REPOSITORY,
+                env=os.environ | settings,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _kill(self, name: str) -> None:
+        with self._processes.pop(name) as process:
+            if process.poll() is not None:
+                self._journal.write("exited", name, process.returncode)
+            process.kill()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        last_news = time.monotonic()
+        while True:
+            if self._read_journal():
+                last_news = time.monotonic()
+            if condition():
+                return
+            silence = time.monotonic() - last_news
+            exited = any(process.poll() is not None for process in self._processes.values())
+            if exited or silence > (_START_SECONDS if self._down else self._patience):
+                raise Stalled
+            await asyncio.sleep(0.02)
+
+    def _read_journal(self) -> bool:
+        news = self._journal.news()
+        for entry in news:
+            if entry.event in self._seen:
+                self._seen[entry.event].add(entry.subject)
+            elif entry.event == "killed":
+                self._down.add(entry.subject)
+            elif entry.event == "ready":
+                self._down.discard(entry.subject)
+            self._on_entry(entry)
+        self._entries += news
+        return bool(news)
+
+    async def _settle(self) -> None:
+        """Cancels may still be on their way down. Nothing is in flight after two clean looks."""
+        await self._until(lambda: not self._down)
+        clean, give_up = 0, time.monotonic() + self._patience
+        while clean < 2 and time.monotonic() < give_up:
+            await asyncio.sleep(0.25)
+            clean = 0 if any((await self._left_open()).values()) else clean + 1
+
+    async def _left_open(self) -> dict[str, int]:
+        return await leftovers.still_open(self._broker.url, self._ledger, self._team)

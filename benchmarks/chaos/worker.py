@@ -1,0 +1,49 @@
+"""One process of the run, an agent or the caller. It ends when its standard input closes."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+from benchmarks.chaos.agents import make_agent
+from benchmarks.chaos.caller import call
+from benchmarks.chaos.journal import Journal
+from benchmarks.chaos.plan import CALLER, Plan
+from bus import Unreachable, connect
+
+
+async def work(folder: Path, process: str) -> None:
+    journal, name = Journal(folder / "journal"), process.partition(".")[0]
+    agents = [] if name == CALLER else [make_agent(name, journal)]
+    async with contextlib.AsyncExitStack() as stack:
+        while True:
+            try:
+                bus = await stack.enter_async_context(connect(name=name, agents=agents))
+                break
+            except Unreachable as error:  # It was restarted while the broker is down.
+                logging.info("cannot start yet: %s", error)
+                await asyncio.sleep(0.5)
+        journal.write("ready", process)
+        if name == CALLER:
+            plan = Plan.model_validate_json((folder / "plan.json").read_bytes())
+            await call(bus, plan.trees, journal, Journal(folder / "rounds"))
+        await asyncio.Event().wait()
+
+
+def _die_with_the_run() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    folder, process, sabotage = sys.argv[1:]
+    logging.basicConfig(level=logging.INFO, format="%(created).3f %(levelname)s %(message)s")
+    threading.Thread(target=_die_with_the_run, daemon=True).start()
+    if sabotage and process != CALLER:
+        from benchmarks.chaos.sabotage import SABOTAGES
+
+        SABOTAGES[sabotage]()
+    asyncio.run(work(Path(folder), process))
