@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import os
+import shlex
 from typing import TypeVar
 
 import click
@@ -44,9 +45,21 @@ def seconds(_: click.Context, __: click.Parameter, value: float | None) -> float
     return value
 
 
-def _export(_: click.Context, option: click.Parameter, value: str | None) -> None:
+def command_line(*words: str) -> str:
+    """Another bus command for a person to type, with the flags that lead to the same task."""
+    context = click.get_current_context()
+    flags = {
+        "--as": context.params.get("caller"),
+        "--team": context.meta.get("bus.team"),
+        "--url": context.meta.get("bus.url") and "URL",  # It may hold a password.
+    }
+    given = [word for flag, value in flags.items() if value for word in (flag, value)]
+    return shlex.join(["bus", *words, *given])
+
+
+def _export(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value:
-        os.environ[_variable(str(option.name))] = value
+        os.environ[_variable(str(option.name))] = context.meta[f"bus.{option.name}"] = value
 
 
 def _variable(setting: str) -> str:

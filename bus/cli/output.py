@@ -3,12 +3,14 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 # C0 and C1 controls, Unicode's line breaks and direction overrides, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)\S{0,1024}@")
 _UNWRAPPED = 100_000
+_GAP = 2
+_NARROWEST = 20  # For a table's last column, which wraps.
 
 
 def harmless(text: str) -> str:
@@ -43,23 +45,35 @@ def write_json(value: object) -> None:
     write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
 
 
-def write_table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], *, folding: Sequence[str]
-) -> None:
-    """Only the `folding` columns wrap to fit a terminal. Anywhere else a row is one line."""
+def write_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """A line for each row; or a block for each, on a terminal that is too narrow for that."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
-    for heading in headings:
-        table.add_column(heading.upper(), overflow="fold", no_wrap=heading not in folding)
-    for row in rows:
-        table.add_row(*(Text(one_line(str(cell))) for cell in row))
+    cells = [{name: Text(one_line(str(value))) for name, value in row.items()} for row in rows]
+    table = Table(box=None, pad_edge=False)
+    for name in rows[0]:
+        table.add_column(name.upper(), no_wrap=True)
+    for row in cells:
+        table.add_row(*row.values())
     console = Console(width=None if sys.stdout.isatty() else _UNWRAPPED)
+    *fixed, last = [
+        max(len(name), *(row[name].cell_len for row in cells)) + _GAP for name in rows[0]
+    ]
+    if sum(fixed) + min(last, _NARROWEST) > console.width:
+        table = Table.grid(padding=(0, _GAP))
+        table.add_column(style="bold")
+        table.add_column()
+        for row in cells:
+            for name, cell in row.items():
+                if cell:
+                    table.add_row(name, cell)
+            table.add_row()
+    table.columns[-1].no_wrap, table.columns[-1].overflow = False, "fold"
     with console.capture() as drawn:
         console.print(table)
-    write("".join(line.rstrip() + "\n" for line in drawn.get().splitlines()))
+    write("\n".join(line.rstrip() for line in drawn.get().rstrip().splitlines()) + "\n")
 
 
 def write(text: str) -> None:

@@ -4,10 +4,13 @@ from importlib.metadata import entry_points
 
 import click
 
+from bus.cli.answer import answer
 from bus.cli.broker import broker
 from bus.cli.exits import Exit, located
+from bus.cli.listings import agents, dead
 from bus.cli.options import with_settings
 from bus.cli.run import run
+from bus.cli.tasks import ask, cancel, result
 
 ENTRY_POINTS = "bus.commands"
 
@@ -52,7 +55,7 @@ def _broken(name: str, why: str) -> click.Command:
 @with_settings
 @click.group(
     cls=_Extensible,
-    commands=[run, broker],
+    commands=[run, ask, result, cancel, answer, agents, dead, broker],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="amqp-agent-bus", message="bus %(version)s")

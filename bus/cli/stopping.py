@@ -38,6 +38,10 @@ class Stopping:
             raise SystemExit(self._exit_code)
         raise interrupted(self._signal, self.advice)
 
+    def raise_if_asked(self) -> None:
+        if self.asked.is_set():
+            raise asyncio.CancelledError
+
     def exit_within(self, seconds: float) -> None:
         """For code that cannot be cancelled. The ledger makes even this abrupt end safe."""
 

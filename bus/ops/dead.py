@@ -11,8 +11,9 @@ from bus.runtime.connection import Bus, session_of
 from bus.transport.base import Delivery, Subscription
 from bus.wire.parcels import Parcel
 
+DEFAULT_LIMIT = 1000
 _PER_CONSUMER = 1000  # A quorum queue hands one consumer at most 2,000 unacked messages.
-_QUIET = 1.0
+_QUIET = 2.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class DeadLetter:
     body: bytes
 
 
-async def list_dead(bus: Bus, limit: int = 1000) -> tuple[list[DeadLetter], int]:
+async def list_dead(bus: Bus, limit: int = DEFAULT_LIMIT) -> tuple[list[DeadLetter], int]:
     """The oldest dead letters, and how many there are in all. Every one stays in the queue."""
     session = session_of(bus)
     queue = session.topology.shared_queue(session.topology.dead)
@@ -47,6 +48,8 @@ async def list_dead(bus: Bus, limit: int = 1000) -> tuple[list[DeadLetter], int]
             goal = len(letters) + batch
             consumer = session.transport.consume(Subscription(queue, take, batch))
             stack.push_async_callback(consumer.close)
+            async with session.in_time("cannot read the dead letters"):
+                await consumer.started()
             while len(letters) < goal:
                 arrived.clear()
                 if not await happens(arrived, _QUIET):  # Someone else is reading them too.
@@ -57,15 +60,16 @@ async def list_dead(bus: Bus, limit: int = 1000) -> tuple[list[DeadLetter], int]
 def _letter(parcel: Parcel) -> DeadLetter:
     headers: Any = parcel.headers
     deaths = headers.get("x-death")
-    if "bus-reason" not in headers and isinstance(deaths, list) and deaths:
-        death = deaths[0]  # The broker's own doing.
+    death = deaths[0] if isinstance(deaths, list) and deaths else None
+    if "bus-reason" not in headers and isinstance(death, dict):  # The broker's own doing.
+        keys = death.get("routing-keys")
         reason, queue = str(death.get("reason")), str(death.get("queue"))
         headers = {
             "bus-reason": reason,
             "bus-detail": f"{'its TTL ran out' if reason == 'expired' else reason} in {queue}",
             "bus-agent": queue.rpartition(".")[2],
             "bus-exchange": death.get("exchange", ""),
-            "bus-key": next(iter(death.get("routing-keys", ())), ""),
+            "bus-key": keys[0] if isinstance(keys, list) and keys else "",
             "bus-at": death.get("time"),
         }
     at = headers.get("bus-at")
