@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from support import Journal, Process
+from support import PROGRAMS, Journal, Process
 
 
 @pytest.fixture(autouse=True)
@@ -62,3 +62,25 @@ def spawn(tmp_path):
     for process in started:
         process.kill()
         print(process.popen.args[1:], process.stderr[-4000:], sep="\n")
+
+
+@pytest.fixture
+def serve(spawn, journal):
+    """Starts `bus run` for agents of programs/job.py, and waits until each process is up."""
+
+    async def start(*agents, env=None, flags=(), until="ready"):
+        targets = [f"{PROGRAMS / 'job.py'}:{agent}" for agent in agents]
+        processes = [spawn("-m", "bus", "run", *flags, target, env=env) for target in targets]
+        for process in processes:
+            await process.says(until)
+        return processes if len(processes) > 1 else processes[0]
+
+    return start
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def any_ledger(request, tmp_path):
+    """The test runs on both databases. Gives a value for `ledger=` or BUS_LEDGER."""
+    if request.param == "sqlite":
+        return str(tmp_path / "ledger")
+    return request.getfixturevalue("bus_postgres_url")

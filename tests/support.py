@@ -13,6 +13,7 @@ from pathlib import Path
 
 import aio_pika
 
+from bus import Agent
 from bus.ops.dead import list_dead
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -136,3 +137,13 @@ class Process:
     def kill(self):
         self.signal(signal.SIGKILL)
         self.popen.wait()
+
+
+def agent_with(name, handler, **options):
+    agent = Agent(name, **options)
+    agent.task(handler)
+    return agent
+
+
+async def forever():
+    await asyncio.Event().wait()

@@ -199,13 +199,9 @@ def moment(when: When, what: str) -> float:
         seconds = when.timestamp() - time.time()
     else:
         seconds = when.total_seconds() if isinstance(when, timedelta) else when
-    if (
-        isinstance(seconds, bool)
-        or not isinstance(seconds, int | float)
-        or not abs(seconds) < _LONGEST
-    ):
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds < _LONGEST:
         raise InvalidMessage(f"{what} takes seconds, a timedelta or a datetime, within ten years")
-    return time.time() + seconds
+    return time.time() + max(seconds, 0)
 
 
 def _check(options: Options, kind: type[Any], text: str) -> None:

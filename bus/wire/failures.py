@@ -29,7 +29,7 @@ def as_failed(
     """What a caller is told when a handler lets `error` escape: always a TaskFailed on top."""
     causes = describe(error, agent, task_id)
     first = causes[0]
-    if first.type not in _OURS:
+    if not isinstance(error, BusError) and first.type not in _OURS and first.agent == agent:
         return causes
     here = None if task_id is None else str(task_id)
     below = f"{first.agent}: " if (first.agent, first.task_id) != (agent, here) else ""

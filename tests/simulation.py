@@ -1,0 +1,117 @@
+"""A team of real ledgers and transactions, on a network and a clock that the test controls."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+from uuid import uuid4
+
+from bus.ledger.rows import CallRow, ProcessRow
+from bus.ledger.schema import migrate
+from bus.ledger.sqlite import SqliteDriver
+from bus.ledger.store import Store
+from bus.rules import ids
+from bus.rules.admission import capped
+from bus.rules.assignment import assignment_of
+from bus.rules.routing import lane_of
+from bus.settings import Tuning
+from bus.transactions import callee, caller, mail, reports
+from bus.transactions.tx import Seat, Tx
+from bus.wire.context import Hop, Limits
+from bus.wire.envelope import MessageType, compose, decode
+from bus.wire.notes import Terms
+from bus.wire.payloads import ExecutionContext, ExecutionRequest
+from bus.wire.results import returned
+from bus.wire.topology import Topology
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC).timestamp()
+DEADLINE = datetime(2030, 1, 2, tzinfo=UTC)
+CONTEXT = ExecutionContext(task_id="", item_id="", cycle=0, workspace_root="", workspace_id="")
+
+
+class Team:
+    """Agent `level<n>` runs the tasks at depth n. A shape is a list of its children's shapes."""
+
+    def __init__(self):
+        self.network = []
+        self.accepted = []  # Each as (agent, ref, assignment), once for every time it was new.
+        self.results = defaultdict(set)
+        self._ledgers = {}
+
+    def transact(self, name, job):
+        if name not in self._ledgers:
+            driver = SqliteDriver(uuid4().hex)
+            driver.connect()
+            migrate(driver)
+            process = ProcessRow(id="p", lease=15, lock=None)
+            self._ledgers[name] = driver, Seat(name, Topology("t"), Tuning(), process, True)
+        driver, seat = self._ledgers[name]
+        tx = Tx(Store(driver), seat, NOW, lambda tx: None)
+        outcome = mail.run(tx, job)
+        for _, parcel in tx.outgoing:
+            self.network.append(parcel)
+            if parcel.type == "Response":
+                self.results[parcel.correlation_id].add(parcel.body)
+        return outcome
+
+    def close(self):
+        for driver, _ in self._ledgers.values():
+            driver.close()
+
+    def delegate(self, sender, task_id, shape, above=(), budget=None, parent=None):
+        agent = f"level{len(above)}"
+        chain = (*above, Hop(task=task_id, agent=agent, budget=budget or Limits()))
+        request = ExecutionRequest(command="", context=CONTEXT, input_artifacts=[])
+        terms = Terms(data=shape, deadline=DEADLINE, chain=chain)
+        message = compose(
+            MessageType.REQUEST, sender, agent, request, message_id=task_id, note=terms
+        )
+        row = CallRow(
+            id=str(task_id),
+            caller=sender,
+            parent=parent,
+            agent=agent,
+            fingerprint="f",
+            admitted=int(not above),
+            counted=int(bool(capped(above, "open_tasks"))),
+            state="submitted",
+            created_at=NOW,
+            deadline=DEADLINE.timestamp(),
+            expires_at=DEADLINE.timestamp(),
+        )
+        draft = caller.Draft(row, message, message.to_json())
+        self.transact(sender, lambda tx: caller.open_call(tx, draft))
+
+    def deliver(self, parcel):
+        exchange, key = parcel.address
+        name = key.partition(".")[0] if exchange else key.rpartition(".")[2]
+        message = decode(parcel.body, reply_to=parcel.reply_to)
+        if lane_of(message) == "mail":
+            self.transact(name, lambda tx: mail.handle(tx, message, parcel.body))
+            return
+        work = assignment_of(message, name, None)
+        if row := self.transact(
+            name, lambda tx: callee.accept(tx, work, message, parcel.body, None)
+        ):
+            self.accepted.append((name, row.ref, work))
+
+    def row(self, task):
+        return self.transact(task[0], lambda tx: tx.store.task(task[1]))
+
+    def call(self, name, task_id):
+        return self.transact(name, lambda tx: tx.store.get(CallRow, str(task_id)))
+
+    def open_tasks(self):
+        return [task for task in self.accepted if self.row(task).ended_at is None]
+
+    def replay(self, task):
+        """Run a task's handler from the top: ask for every child, and finish if all have ended."""
+        name, ref, work = task
+        self.transact(name, lambda tx: reports.announce(tx, tx.store.task(ref)))
+        children = [ids.child_id(work.id, work.caller, str(n)) for n in range(len(work.data))]
+        for child, shape in zip(children, work.data, strict=True):
+            self.delegate(name, child, shape, work.chain, parent=ref)
+        if all(self.call(name, child).ended_at for child in children):
+            ending = returned("done", name, str(work.id))
+            self.transact(name, lambda tx: callee.finish(tx, tx.store.task(ref), ending))
+
+    def cancel(self, name, task_id):
+        self.transact(name, lambda tx: caller.cancel(tx, self.call(name, task_id), "test"))

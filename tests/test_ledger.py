@@ -1,0 +1,244 @@
+"""One contract for both databases, and what each does when things go wrong."""
+
+import asyncio
+import contextlib
+import resource
+import sqlite3
+import time
+from contextlib import asynccontextmanager, closing
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from bus import Budget, SetupError, Tuning, UnknownTask, connect
+from bus.ledger import drivers_for
+from bus.ledger.committer import Committer
+from bus.ledger.driver import StorageFault
+from bus.ledger.rows import ReceiptRow, Row
+from bus.ledger.schema import VERSION
+from bus.testing import PrivatePostgres
+from support import agent_with, eventually, queue_state
+
+TABLES = [
+    "tasks",
+    "calls",
+    "bodies",
+    "updates",
+    "memos",
+    "notices",
+    "members",
+    "scopes",
+    "receipts",
+]
+
+
+class Batch:
+    def __init__(self, store):
+        self.store = store
+
+    def seal(self):
+        pass
+
+    def committed(self):
+        pass
+
+
+@asynccontextmanager
+async def opened(location, name):
+    driver = drivers_for(location, name, lease=15)()
+    ledger = Committer(driver, Batch)
+    await ledger.open()
+    try:
+        yield ledger, driver
+    finally:
+        await ledger.close(5)
+
+
+async def test_every_row_class_matches_its_table(any_ledger, bus_team):
+    async with opened(any_ledger, bus_team) as (ledger, driver):
+        for cls in Row.__subclasses__():
+            columns = ", ".join(column.name for column in fields(cls))
+            query = f"SELECT {columns} FROM {cls.TABLE}"
+            assert await ledger.transact(lambda _, query=query: driver.execute(query)) == []
+
+
+async def test_a_job_that_fails_is_undone_and_its_neighbours_commit(any_ledger, bus_team):
+    def insert(key, fail=False):
+        def job(batch):
+            batch.store.insert(ReceiptRow(id=key, reply=b"\0\xff", expires_at=1e9 + 0.123456))
+            if fail:
+                raise ValueError(key)
+
+        return job
+
+    async with opened(any_ledger, bus_team) as (ledger, _):
+        jobs = [insert("a"), insert("b", fail=True), insert("a"), insert("c")]
+        outcomes = await asyncio.gather(*map(ledger.transact, jobs), return_exceptions=True)
+    assert [outcome is None for outcome in outcomes] == [True, False, False, True]
+    async with opened(any_ledger, bus_team) as (ledger, _):
+        a, b, c = await ledger.transact(lambda tx: [tx.store.get(ReceiptRow, key) for key in "abc"])
+    assert (a.reply, a.expires_at, b, c.id) == (b"\0\xff", 1e9 + 0.123456, None, "c")
+
+
+async def test_processes_commit_one_at_a_time(any_ledger, bus_team):
+    def count_up(batch):
+        batch.store.set_meta("count", str(int(batch.store.meta("count") or 0) + 1))
+
+    async def fifty_times():
+        async with opened(any_ledger, bus_team) as (ledger, _):
+            for _ in range(50):
+                await ledger.transact(count_up)
+            return int(await ledger.transact(lambda batch: batch.store.meta("count")))
+
+    assert max(await asyncio.gather(*(fifty_times() for _ in range(3)))) == 150
+
+
+async def test_a_ledger_from_a_newer_release_is_refused_untouched(any_ledger, bus_team):
+    async with opened(any_ledger, bus_team) as (ledger, _):
+        await ledger.transact(lambda batch: batch.store.set_meta("version", str(VERSION + 1)))
+    file = Path(any_ledger) / f"{bus_team}.sqlite3"
+    before = file.exists() and file.read_bytes()
+    for _ in range(2):
+        with pytest.raises(SetupError, match=f"version {VERSION + 1}.*upgrade") as refusal:
+            async with opened(any_ledger, bus_team):
+                pass
+    assert (refusal.value.code, file.exists() and file.read_bytes()) == ("ledger_newer", before)
+
+
+def foreign_database(file):
+    file.unlink()
+    with closing(sqlite3.connect(file)) as db:
+        db.execute("CREATE TABLE recipes (name TEXT)")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda file: file.write_text("not a database at all, " * 20),
+        lambda file: file.write_bytes(file.read_bytes()[:20_000]),
+        lambda file: file.write_bytes(
+            (b := file.read_bytes())[:30_000] + b"\xff" * (len(b) - 30_000)
+        ),
+        foreign_database,
+    ],
+    ids=["text", "truncated", "overwritten", "foreign"],
+)
+async def test_a_damaged_ledger_is_refused_untouched(memory, tmp_path, damage):
+    agent = agent_with("worker", lambda task: None)
+    async with connect(ledger=tmp_path, agents=[agent]):
+        pass
+    file = tmp_path / "default.worker.sqlite3"
+    damage(file)
+    before = file.read_bytes()
+    with pytest.raises(SetupError, match=r"damaged.*left untouched"):
+        async with connect(ledger=tmp_path, agents=[agent]):
+            pass
+    assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("ledger", "words"),
+    [
+        ("/dev/null/ledger", "a folder that this user can write to"),
+        ("mysql://u:secret@host/db", "a folder or a postgresql:// URL"),
+        ("postgresql://u:secret@127.0.0.1:{port}/db", "check BUS_LEDGER"),
+        ("postgresql://u:p@secret@127.0.0.1:{port}/db", "percent-encode"),
+    ],
+)
+async def test_a_ledger_that_cannot_be_opened_says_why(memory, ledger, words, unused_tcp_port):
+    with pytest.raises(SetupError, match=words) as error:
+        async with connect(name="api", ledger=ledger.format(port=unused_tcp_port)):
+            pass
+    assert "secret" not in str(error.value)
+
+
+async def test_a_whole_tree_runs_on_it_and_is_pruned_afterwards(rabbitmq, any_ledger):
+    async def lead(task):
+        task.progress("nul \0 and ' quotes")
+        task.report_usage(3)
+        name = await task.step("'; DROP TABLE tasks; --\0", str, task.text)
+        return [name, await task.prompt("?", ["ok"]), await task.ask("child", name)]
+
+    async def rows_left():
+        async with opened(any_ledger, f"{rabbitmq}.lead") as (ledger, driver):
+            counts = " + ".join(f"(SELECT count(*) FROM {table})" for table in TABLES)
+            return (await ledger.transact(lambda _: driver.execute(f"SELECT {counts}")))[0][0]
+
+    agents = [agent_with("lead", lead), agent_with("child", lambda task: task.text)]
+    tuning = Tuning(retention=0.2, heartbeat=0.5, timeout=2, deadline=3)
+    async with connect(ledger=any_ledger, agents=agents, tuning=tuning) as bus:
+        handle = await bus.delegate("lead", "a\0b", budget=Budget(tokens=9, open_tasks=3))
+        await handle.answer((await handle.wait()).prompts[0].id, "ok")
+        assert await handle.result() == ["a\0b", "ok", "a\0b"]
+        assert await rows_left() > 0
+
+        async def all_pruned():
+            with contextlib.suppress(UnknownTask):
+                return not await handle.status()
+            return await rows_left() == 0
+
+        await eventually(all_pruned)
+
+
+async def test_a_full_disk_acks_nothing_and_work_goes_on_after(rabbitmq, serve, journal):
+    process = await serve("worker")
+    pid, unlimited = process.popen.pid, resource.RLIM_INFINITY
+    async with connect() as bus:
+        await bus.ask("worker", "before")
+        # The process can still write its small log, and no ledger page.
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, (4096, unlimited))
+        handles = [await bus.delegate("worker", f"job {n}") for n in range(3)]
+        await process.says("cannot write to the ledger")
+        assert not any(line.startswith("job") for line in journal.lines())
+        process.kill()
+
+        async def all_back_in_the_queue():
+            return await queue_state(f"bus.{rabbitmq}.tasks.worker") == (3, 0)
+
+        await eventually(all_back_in_the_queue)
+        journal.hold("job 0")
+        process = await serve("worker")
+        await journal.seen("job 0")
+        resource.prlimit(process.popen.pid, resource.RLIMIT_FSIZE, (4096, unlimited))
+        journal.release("job 0")
+        await process.says("cannot write to the ledger")
+        resource.prlimit(process.popen.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+        assert [await handle.result() for handle in handles] == ["job 0", "job 1", "job 2"]
+    assert [journal.counts()[f"job {n}"] for n in range(3)] == [1, 1, 1]
+
+
+async def test_work_goes_on_after_postgresql_restarts(rabbitmq, serve, journal, tmp_path):
+    with PrivatePostgres(tmp_path / "postgres") as server:
+        journal.hold("running")
+        env = {"BUS_LEDGER": server.url, "BUS_TUNING": "heartbeat=0.5"}
+        replicas = await serve("worker", "worker", env=env)
+        async with connect() as bus:
+            running = await bus.delegate("worker", "running")
+            await journal.seen("running")
+            server.kill()
+            lease_ends = time.time() + 1.5
+            journal.release("running")
+            queued = await bus.delegate("worker", "queued")
+            await eventually(lambda: any("cannot write" in p.stderr for p in replicas))
+            await eventually(lambda: time.time() > lease_ends)
+            await asyncio.to_thread(server.start)
+            assert [await running.result(), await queued.result()] == ["running", "queued"]
+    assert journal.counts()["running"] == journal.counts()["queued"] == 1
+
+
+async def test_a_commit_whose_answer_was_lost_is_not_done_twice(bus_postgres_url, bus_team):
+    async with opened(bus_postgres_url, bus_team) as (ledger, driver):
+        execute, lost = driver.execute, []
+
+        def lose_the_answer(sql, values=()):
+            rows = execute(sql, values)
+            if sql == "COMMIT" and not lost:
+                lost.append(driver._db.close())
+                raise StorageFault("the connection was lost")
+            return rows
+
+        driver.execute = lose_the_answer
+        await ledger.transact(lambda tx: tx.store.insert(ReceiptRow(id="a", expires_at=0)))
+        assert lost
+        assert await ledger.transact(lambda tx: tx.store.get(ReceiptRow, "a"))

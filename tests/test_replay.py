@@ -1,0 +1,205 @@
+"""A handler runs again from the top, and what it had finished comes back from the ledger."""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import pytest
+from pydantic import BaseModel
+
+from bus import Agent, Conflict, DeadlineExceeded, InvalidMessage, Retry, TaskFailed, connect
+from support import agent_with, eventually, forever
+
+
+class Report(BaseModel):
+    at: datetime
+    tags: set[str]
+
+
+@dataclass
+class Point:
+    x: int
+
+
+class NeedsMoreError(Exception):
+    def __init__(self, message, *, response):
+        super().__init__(message)
+        self.response = response
+
+
+async def run_twice(body, *others, second=None):
+    """Run `body` to its end, restart the agent before it returns, and give both outcomes."""
+    outcomes = []
+
+    async def handler(task):
+        try:
+            outcomes.append(await (second if second and outcomes else body)(task))
+        except Exception as error:
+            outcomes.append(error)
+        if len(outcomes) == 1:
+            await forever()
+
+    agent = agent_with("replayed", handler)
+    async with connect(agents=others) as bus:
+        async with connect(agents=[agent]):
+            handle = await bus.delegate("replayed")
+            await eventually(lambda: outcomes)
+        async with connect(agents=[agent]):
+            await handle.result()
+        run_twice.updates = [update.text async for update in handle.updates()]
+        run_twice.tokens = (await handle.status()).tokens
+    return outcomes
+
+
+def report() -> Report:
+    return Report(at=datetime.now(UTC), tags={"a"})
+
+
+async def points() -> list[Point]:
+    return [Point(time.monotonic_ns())]
+
+
+def pair() -> tuple[int, bytes]:
+    return time.monotonic_ns(), b"raw"
+
+
+def mislabelled() -> str:
+    return {"at": time.monotonic_ns()}
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (time.monotonic_ns, int),
+        (report, Report),
+        (points, list),
+        (pair, tuple),
+        (mislabelled, dict),
+    ],
+)
+async def test_a_step_gives_the_same_value_of_the_same_type(memory, function, kind):
+    first, again = await run_twice(lambda task: task.step("s", function))
+    assert (type(first), type(again), again) == (kind, kind, first)
+
+
+@pytest.mark.parametrize("value", [(1, 2), {1: "a"}, {"at": report()}, object(), float("inf")])
+async def test_a_value_that_would_change_fails_on_the_first_run(memory, value):
+    first, again = await run_twice(lambda task: task.step("s", lambda: value))
+    assert isinstance(first, InvalidMessage)
+    assert "annotate" in str(first)
+    assert (type(again), again.message) == (InvalidMessage, first.message)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (KeyError("k"), KeyError),
+        (FileNotFoundError(2, "No such file", "a.txt"), FileNotFoundError),
+        (NeedsMoreError("429", response=object()), TaskFailed),
+    ],
+)
+async def test_a_final_failure_is_recorded_after_its_retries(memory, error, kind):
+    calls = []
+
+    async def fail():
+        calls.append(1)
+        raise error
+
+    first, again = await run_twice(lambda task: task.step("s", fail, retry=Retry(3, delay=0)))
+    assert (type(first), type(again), len(calls)) == (kind, kind, 3)
+    assert str(first) == str(again)
+
+
+async def test_a_step_can_time_out(memory):
+    outcomes = await run_twice(lambda task: task.step("s", forever, timeout=0.01))
+    assert [(type(e), e.code) for e in outcomes] == [(DeadlineExceeded, "step_timeout")] * 2
+
+
+async def test_a_step_name_is_unique_and_keeps_its_arguments(memory):
+    async def twice(task):
+        await task.step("s", int)
+        await task.step("s", int)
+
+    first, _ = await run_twice(twice)
+    assert isinstance(first, Conflict)
+    assert "used twice" in str(first)
+
+    _, again = await run_twice(lambda task: task.step("s", str, time.monotonic_ns()))
+    assert isinstance(again, Conflict)
+    assert "other arguments" in str(again)
+
+    outcomes = await run_twice(lambda task: task.step("s", lambda client, n: n, object(), n=1))
+    assert outcomes == [1, 1]
+
+
+async def test_a_step_cut_off_runs_again_with_the_same_key(memory):
+    keys = []
+
+    async def handler(task):
+        async def charge():
+            keys.append(task.step_key)
+            if len(keys) == 1:
+                await forever()
+
+        await task.step("charge", charge)
+        await task.step("charge again", charge)
+
+    agent = agent_with("payer", handler)
+    async with connect() as bus:
+        async with connect(agents=[agent]):
+            handle = await bus.delegate("payer")
+            await eventually(lambda: keys)
+        async with connect(agents=[agent]):
+            await handle.result()
+    assert keys[0] == keys[1] != keys[2]
+
+
+async def test_children_are_known_by_what_they_are_not_by_order(any_broker):
+    runs = Counter()
+
+    async def child(task):
+        runs[task.text] += 1
+        return f"{task.text}{runs[task.text]}"
+
+    async def forwards(task):
+        return await asyncio.gather(*(task.ask("child", text) for text in "abb"))
+
+    async def backwards(task):
+        b, other_b, a = await asyncio.gather(*(task.ask("child", text) for text in "bba"))
+        return [a, b, other_b]
+
+    first, again = await run_twice(forwards, agent_with("child", child), second=backwards)
+    assert (again, sorted(first), runs) == (first, ["a1", "b1", "b2"], {"a": 1, "b": 2})
+
+
+async def test_a_child_whose_text_changes_is_reported(memory, caplog):
+    child = agent_with("child", lambda task: task.text)
+    await run_twice(lambda task: task.ask("child", str(time.monotonic_ns())), child)
+    assert "did not ask for its child" in caplog.text
+    _, again = await run_twice(lambda t: t.ask("child", str(time.monotonic_ns()), key="k"), child)
+    assert isinstance(again, Conflict)
+
+
+async def test_publishes_progress_usage_and_sleeps_happen_once(any_broker):
+    heard, slept = [], []
+    listener = Agent("listener", concurrency=1)
+    listener.subscribe("news")(lambda message: heard.append(message.value))
+
+    async def body(task):
+        await task.publish("news", "once")
+        await task.progress("halfway")
+        task.report_usage(10)
+        await task.step("paid", task.report_usage, 5)
+        sleeping = asyncio.ensure_future(task.sleep(0.1))
+        await asyncio.sleep(0)
+        slept.append(not sleeping.done())
+        await sleeping
+        if len(slept) == 2:
+            await task.publish("news", "end")
+            await eventually(lambda: "end" in heard)
+
+    assert await run_twice(body, listener) == [None, None]
+    assert (heard, slept) == (["once", "end"], [True, False])
+    assert (run_twice.updates.count("halfway"), run_twice.tokens) == (1, 15)
