@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from bus.errors import SetupError
-from bus.testing.conda import START_SECONDS, PrivateServer, install
+from bus.testing.conda import install
+from bus.testing.server import START_SECONDS, PrivateServer
 
 VERSION = "17"
 

@@ -7,7 +7,8 @@ import subprocess
 from pathlib import Path
 
 from bus.errors import SetupError
-from bus.testing.conda import PrivateServer, install
+from bus.testing.conda import install
+from bus.testing.server import PrivateServer
 
 DEFAULT_VERSION = "4.2"
 CTL_SECONDS = 60
