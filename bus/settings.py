@@ -36,11 +36,13 @@ class Tuning:
     message_depth: int = MAX_DEPTH
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for setting in fields(self):
+            name, value, whole = setting.name, getattr(self, setting.name), setting.type is int
             ceiling = _CEILINGS.get(name, 3650 * _DAY)
-            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            is_number = isinstance(value, int if whole else int | float) and type(value) is not bool
             if not is_number or not (0 < value <= ceiling or (name == "drain" and value == 0)):
-                raise SetupError(f"tuning {name} must be a number above 0, up to {ceiling:,}")
+                kind = "a whole number" if whole else "a number"
+                raise SetupError(f"tuning {name} must be {kind} above 0, up to {ceiling:,}")
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -73,6 +75,8 @@ class Settings:
         ledger: str | os.PathLike[str] | None = None,
         tuning: Tuning | None = None,
     ) -> Self:
+        if not isinstance(tuning, Tuning | None):
+            raise SetupError("tuning= takes a Tuning, such as Tuning(heartbeat=1)")
         urls = _split_urls(url or _variable("BUS_URL") or LOCAL_URL)
         return cls(
             urls=urls,
@@ -121,7 +125,9 @@ def _identity(url: str) -> str:
     """One text for one broker and vhost, however its URL was spelt."""
     try:
         parts = urlsplit(url)
-        if parts.hostname and "@" not in parts.path + parts.fragment:
+        # An @ after the host means that a / ? or # in the password has cut the URL short.
+        cut_short = "@" in parts.path + parts.fragment + ("" if parts.password else parts.query)
+        if parts.hostname and "," not in parts.hostname and not cut_short:
             host = parts.hostname.replace("localhost", "127.0.0.1")
             default_port = _PORTS[parts.scheme]
             return f"{host}:{parts.port or default_port}/{unquote(parts.path[1:]) or '/'}"
@@ -130,7 +136,7 @@ def _identity(url: str) -> str:
     # The URL is left out: in a broken one, any part might be the password.
     raise SetupError(
         "the broker URL is not valid; write amqp://USER:PASSWORD@HOST:5672/VHOST (or amqps://, "
-        "or memory:// alone), and percent-encode any / ? # @ in the password"
+        "or memory:// alone) in full for each broker, and percent-encode / ? # @ in the password"
     )
 
 

@@ -25,8 +25,16 @@ class Retry:
     on: type[Exception] | tuple[type[Exception], ...] = Exception
 
     def __post_init__(self) -> None:
-        if not (self.attempts >= 1 and 0 <= self.delay < math.inf and self.max_delay >= 0):
+        numbers = all(
+            isinstance(n, int | float) for n in (self.attempts, self.delay, self.max_delay)
+        )
+        if not (
+            numbers and self.attempts >= 1 and 0 <= self.delay < math.inf and self.max_delay >= 0
+        ):
             raise InvalidMessage("Retry needs at least one attempt, and delays of zero or more")
+        kinds = self.on if isinstance(self.on, tuple) else (self.on,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise InvalidMessage("Retry's on= takes an exception class, or a tuple of them")
 
 
 ONCE = Retry(attempts=1)

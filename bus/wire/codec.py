@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from hashlib import sha256
 from typing import Any
 
@@ -116,6 +117,8 @@ def _levels(value: object) -> Iterator[list[object]]:
                 below.extend(item)
             elif isinstance(item, BaseModel):
                 below.append(item.model_dump())
+            elif not isinstance(item, str | int | float) and is_dataclass(item):
+                below.extend(getattr(item, field.name) for field in fields(item))
         level = below
 
 

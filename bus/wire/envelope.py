@@ -1,6 +1,5 @@
 """The AgentMessage envelope."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -48,10 +47,14 @@ class Ttl(Model, extra="forbid"):
     def _from_seconds(cls, value: Any) -> Any:
         if isinstance(value, timedelta):
             value = value.total_seconds()
+        if isinstance(value, dict):
+            secs, nanos = value.get("secs"), value.get("nanos")
+            if type(secs) is type(nanos) is int and secs >= 0 and _BILLION <= nanos < 2**32:
+                return value | {"secs": secs + nanos // _BILLION, "nanos": nanos % _BILLION}
         if isinstance(value, bool) or not isinstance(value, int | float):
             return value
-        if not 0 <= value < math.inf:
-            raise ValueError("give a number of seconds, zero or more")
+        if not 0 <= value < 2**64:
+            raise ValueError("give a number of seconds, zero or more and below 2**64")
         secs, nanos = divmod(round(value * _BILLION), _BILLION)
         return {"secs": secs, "nanos": nanos}
 
@@ -84,11 +87,17 @@ Lifetime = Ttl | timedelta | float
 
 
 def endpoint(party: Party) -> AgentEndpoint:
+    if not isinstance(party, Party):
+        raise InvalidMessage(
+            f"give an agent's name or an AgentEndpoint, not {type(party).__name__}"
+        )
     return party if isinstance(party, AgentEndpoint) else AgentEndpoint(agent_id=party)
 
 
 def endpoints(parties: Parties) -> list[AgentEndpoint]:
-    return [endpoint(parties)] if isinstance(parties, Party) else [endpoint(p) for p in parties]
+    if isinstance(parties, Party) or not isinstance(parties, Iterable):
+        return [endpoint(parties)]
+    return [endpoint(party) for party in parties]
 
 
 @dataclass(frozen=True, slots=True)
