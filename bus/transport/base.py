@@ -45,7 +45,7 @@ class QueueState:
 
 @dataclass(frozen=True)
 class Subscription:
-    """`deliver` must not block. `on_created` is called when the queue had to be made anew."""
+    """`deliver` must not block. `on_created` is called when the queue may be a new one."""
 
     queue: Queue
     deliver: Callable[[Delivery], None]

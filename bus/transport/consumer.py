@@ -62,8 +62,10 @@ class Acks:
 
 
 class RabbitConsumer:
+    """`prepare` declares the queue, and says whether it was missing."""
+
     def __init__(
-        self, link: Link, subscription: Subscription, prepare: Callable[[], Awaitable[None]]
+        self, link: Link, subscription: Subscription, prepare: Callable[[], Awaitable[bool]]
     ) -> None:
         self._link = link
         self._subscription = subscription
@@ -72,6 +74,7 @@ class RabbitConsumer:
         self._channel: aiormq.Channel | None = None
         self._acks: Acks | None = None
         self._consuming = False
+        self._queue_was_lost = False
         self._problem = ""
         self._background = Background()
         self._first: asyncio.Future[None] = unwatched(asyncio.get_running_loop().create_future())
@@ -125,6 +128,9 @@ class RabbitConsumer:
                 self._problem = str(error)
             raise
         self._consuming, self._problem = True, ""
+        if self._queue_was_lost and self._subscription.on_created:
+            self._subscription.on_created()
+        self._queue_was_lost = False
         if not self._first.done():
             self._first.set_result(None)
         return ended
@@ -133,13 +139,19 @@ class RabbitConsumer:
         if self._channel:
             self._background.spawn(close_quietly(self._channel))
             self._channel = None
-        await self._prepare()
+        self._queue_was_lost |= await self._prepare()
         channel = self._channel = await self._link.channel()
         acks = self._acks = Acks(channel, self._background)
         ended = asyncio.Event()
         channel.closing.add_done_callback(lambda _: ended.set())
+
+        def on_cancel(_: object) -> None:
+            # The broker says this before it has finished deleting, so the queue may seem there.
+            self._queue_was_lost = True
+            ended.set()
+
         # Without this, a deleted queue would stop its consumer in silence.
-        channel.on_consumer_cancel_callbacks.add(lambda _: ended.set())
+        channel.on_consumer_cancel_callbacks.add(on_cancel)
 
         async def on_message(message: DeliveredMessage) -> None:
             self._deliver(message, acks)
@@ -157,7 +169,8 @@ class RabbitConsumer:
         headers = properties.headers or {}
         offset = None
         if self._offset is not None:
-            offset = cast(int, headers["x-stream-offset"])
+            expected = self._offset if isinstance(self._offset, int) else 0
+            offset = cast(int, headers.get("x-stream-offset", expected))  # If they were unreadable.
             self._offset = offset + 1
         parcel = Parcel(
             Address(frame.exchange or "", frame.routing_key or ""),

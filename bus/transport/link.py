@@ -20,10 +20,12 @@ from bus.background import Background, unwatched
 from bus.errors import BusError, SetupError, Unreachable
 from bus.settings import Tuning, broker_label
 from bus.transport.base import LinkLost
+from bus.transport.frames import tolerate_odd_properties
 
 log = logging.getLogger("bus")
 # aiormq logs a traceback for each fault that we report in one line.
 logging.getLogger("aiormq").addHandler(logging.NullHandler())
+tolerate_odd_properties()
 
 T = TypeVar("T")
 CLOSE_PATIENCE = 2.5

@@ -10,6 +10,7 @@ from itertools import count
 from weakref import WeakKeyDictionary
 
 from bus.background import unwatched
+from bus.errors import SetupError
 from bus.rules.routing import topic_matches
 from bus.transport.base import Consumer, Delivery, Nacked, QueueState, Subscription, Unroutable
 from bus.wire.parcels import Parcel
@@ -47,8 +48,16 @@ class _Broker:
 
     def declare(self, spec: Queue) -> _Queue:
         queue = self.queues.setdefault(spec.name, _Queue(spec))
+        if queue.spec.arguments != spec.arguments:
+            why = f"the queue {spec.name!r} exists with other arguments; delete it"
+            raise SetupError(why, code="broker_refused")
         queue.bindings += [b for b in spec.bindings if b not in queue.bindings]
         return queue
+
+    def state(self, name: str) -> QueueState:
+        for queue in self.queues.values():  # There are no timers, so this is when time passes.
+            self._dispatch(queue)
+        return QueueState(len(self.queues[name].messages), len(self.queues[name].consumers))
 
     def publish(self, parcel: Parcel) -> None:
         queues = self._route(parcel.address.exchange, parcel)
@@ -127,6 +136,11 @@ class _Consumer:
         self._subscription = subscription
         self._tags = count()
         self._unacked: dict[int, Parcel] = {}
+        self.attach()
+
+    def attach(self) -> None:
+        broker, subscription = self._broker, self._subscription
+        self._unacked.clear()
         missing = subscription.queue.name not in broker.queues
         self._queue = queue = broker.declare(subscription.queue)
         end = queue.first_offset + len(queue.messages)
@@ -227,16 +241,17 @@ class MemoryTransport:
         return self._consumers[-1]
 
     async def declare(self, queue: Queue) -> QueueState:
-        declared = self._broker.declare(queue)
-        return QueueState(len(declared.messages), len(declared.consumers))
+        self._broker.declare(queue)
+        return self._broker.state(queue.name)
 
     async def inspect(self, queue: str) -> QueueState | None:
-        found = self._broker.queues.get(queue)
-        return await self.declare(Queue(queue, {})) if found else None
+        return self._broker.state(queue) if queue in self._broker.queues else None
 
     async def unbind(self, queue: str, binding: Binding) -> None:
         if found := self._broker.queues.get(queue):
             found.bindings = [kept for kept in found.bindings if kept != binding]
 
     async def delete(self, queue: str) -> None:
-        self._broker.queues.pop(queue, None)
+        deleted = self._broker.queues.pop(queue, None)
+        while deleted and deleted.consumers:
+            deleted.consumers.pop().attach()

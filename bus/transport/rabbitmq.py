@@ -79,15 +79,14 @@ class RabbitTransport:
         queue = subscription.queue
         trusted = queue.name in self._declared  # Until the first fault.
 
-        async def prepare() -> None:
+        async def prepare() -> bool:
             nonlocal trusted
             if trusted:
                 trusted = False
-                return
+                return False
             missing = subscription.on_created and await self.inspect(queue.name) is None
             await self.declare(queue)
-            if missing and subscription.on_created:
-                subscription.on_created()
+            return bool(missing)
 
         return RabbitConsumer(self._receiving, subscription, prepare)
 
