@@ -112,19 +112,27 @@ class Inbox:
 
     async def _process(self, delivery: Delivery, message: AgentMessage, *, copy: bool) -> None:
         once = message.delivery_mode is DeliveryMode.EXACTLY_ONCE
+        key, company = "", None
         if once or delivery.redelivered:
-            reply = await self._on_record(delivery, message, copy=copy, remember=once)
-        else:
-            reply = await self._handle(delivery, message, None, copy=copy)
-        if reply:
-            await self._send(reply, message)
-        delivery.ack()
+            sender = folded(message.sender.agent_id)
+            key = digest(sender, message.id, copy and self._session.process)
+        if delivery.redelivered:
+            row = await self._participant.transact(lambda tx: tx.store.get(ReceiptRow, key))
+            company = crashes.company(row.crashes if row else 0, 1)
+        # The receipt is held only with a place, or a crash would count against those who wait.
+        async with self._places.held(company):
+            if key:
+                reply = await self._on_record(delivery, message, key, copy=copy, remember=once)
+            else:
+                reply = await self._handle(delivery, message, copy=copy)
+            if reply:
+                await self._send(reply, message)
+            delivery.ack()
 
     async def _on_record(
-        self, delivery: Delivery, message: AgentMessage, *, copy: bool, remember: bool
+        self, delivery: Delivery, message: AgentMessage, key: str, *, copy: bool, remember: bool
     ) -> Reply | None:
-        """The ledger drops a duplicate, and counts the crashes that a message was present at."""
-        key = digest(folded(message.sender.agent_id), message.id, copy and self._session.process)
+        """The ledger drops a duplicate, and counts the crashes that a message was running at."""
         try:
             receipt = await self._take_receipt(key, expires_at(message))
             if receipt.done:
@@ -134,8 +142,7 @@ class Inbox:
                 errors = describe(TaskFailed(why, code="poison"), self._agent.name)
                 reply = await self._give_up(delivery, message, "poison", errors)
             else:
-                company = crashes.company(receipt.crashes, 1)
-                reply = await self._handle(delivery, message, company, copy=copy)
+                reply = await self._handle(delivery, message, copy=copy)
             await self._participant.transact(
                 lambda tx: receipts.settle(tx, key, remember=remember, reply=reply and reply[1])
             )
@@ -162,7 +169,7 @@ class Inbox:
         return reply, reply.to_json()
 
     async def _handle(
-        self, delivery: Delivery, message: AgentMessage, company: int | None, *, copy: bool
+        self, delivery: Delivery, message: AgentMessage, *, copy: bool
     ) -> Reply | None:
         name, until = self._agent.name, expires_at(message)
         functions = self._functions(message, copy=copy)
@@ -171,27 +178,25 @@ class Inbox:
             errors = describe(Refused(why, code="no_handler"), name)
             return await self._give_up(delivery, message, "no_handler", errors)
         mode = message.delivery_mode
-        retry = ONCE if mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
-        handling = Handling(message)
-        current_message.set(handling)
-        value, errors = None, ()
-        async with self._places.held(company):
-            expired = time.time() >= until
-            for function in () if expired else functions:
-                try:
-                    work = partial(threads.call, function, message)
-                    result = await retrying(retry, work, f"{name}'s handler", until)
-                    value = result if value is None else value
-                except (Exception, SystemExit, asyncio.CancelledError) as error:
-                    if threads.is_cancellation(error):
-                        raise
-                    log.error("%s could not handle message %s", name, message.id, exc_info=error)
-                    errors = as_failed(error, name)
-        if expired:
+        if time.time() >= until:
             if mode is not DeliveryMode.BROADCAST:
                 why = "its TTL ran out while it waited its turn"
                 await self._session.post.bury(delivery.parcel, name, "expired", why)
             return None
+        retry = ONCE if mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
+        handling = Handling(message)
+        current_message.set(handling)
+        value, errors = None, ()
+        for function in functions:
+            try:
+                work = partial(threads.call, function, message)
+                result = await retrying(retry, work, f"{name}'s handler", until)
+                value = result if value is None else value
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if threads.is_cancellation(error):
+                    raise
+                log.error("%s could not handle message %s", name, message.id, exc_info=error)
+                errors = as_failed(error, name)
         if not errors:
             try:
                 return self._reply(handling, value)

@@ -35,7 +35,7 @@ async def send(
         raise InvalidMessage("send takes an AgentMessage; make one with AgentMessage.new(...)")
     if expires_at(message) <= time.time():
         raise InvalidMessage("the message has expired: timestamp + ttl is past", code="expired")
-    give_up = time.monotonic() + (timeout or session.tuning.timeout)
+    give_up = time.monotonic() + _patience(session, timeout)
     back, forwarded_for = _in_reply(message)
     addresses: dict[Address, str | None]
     if topic is not None or message.msg_type is MessageType.PUBLISH:
@@ -60,7 +60,7 @@ async def send(
 async def request(session: Session, message: AgentMessage, timeout: float | None) -> AgentMessage:
     ttl = message.ttl.total_seconds()
     with session.expecting(message.id) as awaited:
-        timeout = min(timeout or session.tuning.timeout, ttl)
+        timeout = min(_patience(session, timeout), ttl)
         await send(session, message, None, timeout, session.queue.name)
         try:
             async with awaiting_the_bus(), asyncio.timeout(expires_at(message) - time.time()):
@@ -71,6 +71,12 @@ async def request(session: Session, message: AgentMessage, timeout: float | None
     if isinstance(reply.bus, Receipt) and reply.bus.errors:
         raise revive(reply.bus.errors)
     return reply
+
+
+def _patience(session: Session, timeout: float | None) -> float:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidMessage("timeout= takes a number of seconds above zero")
+    return timeout or session.tuning.timeout
 
 
 def _in_reply(message: AgentMessage) -> tuple[str | None, str | None]:
