@@ -27,6 +27,7 @@ def main() -> None:
 
 def _invoke(arguments: list[str]) -> None:
     try:
+        _check_encoding(arguments)
         with root.make_context("bus", arguments) as context:
             root.invoke(context)
         sys.stdout.flush()
@@ -47,3 +48,11 @@ def _invoke(arguments: list[str]) -> None:
         raise Exit("the output was closed before all of it was written", CLOSED_PIPE) from None
     except (BusError, OSError) as error:
         raise Exit(str(error), FAILED) from None
+
+
+def _check_encoding(arguments: list[str]) -> None:
+    for position, argument in enumerate(arguments, 1):
+        try:
+            argument.encode()
+        except UnicodeEncodeError:
+            raise click.UsageError(f"argument {position} is not UTF-8; convert it first") from None

@@ -52,7 +52,7 @@ def dead() -> None:
     help="The most to list.",
 )
 def list_letters(as_json: bool, limit: int) -> None:
-    """List dead letters, oldest first. All stay in the queue."""
+    """List dead letters, by time. All stay in the queue."""
 
     async def read() -> tuple[list[DeadLetter], int]:
         async with connect() as bus:
@@ -66,9 +66,7 @@ def list_letters(as_json: bool, limit: int) -> None:
     elif not total:
         say("there are no dead letters")
     if total > len(letters):
-        fix = (
-            "raise --limit" if len(letters) >= limit else "someone is reading them; try again"
-        )
+        fix = "raise --limit" if len(letters) >= limit else "someone is reading them; try again"
         say(f"showing {len(letters):,} of {total:,}; there are more: {fix}")
 
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from bus.cli.exits import interrupted
+from bus.cli.exits import FAILED, interrupted
 from bus.cli.output import say
 
 T = TypeVar("T")
@@ -29,11 +29,16 @@ class Stopping:
         self._signal = 0
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        before = {number: signal.getsignal(number) for number in SIGNALS}
         try:
             return asyncio.run(self._watch(work))
         except asyncio.CancelledError:
             if not self._signal:
                 raise
+        finally:
+            if not self._signal:  # Or else a second one must still force the exit.
+                for number, handler in before.items():
+                    signal.signal(number, handler)
         if self._exit_code is not None:
             raise SystemExit(self._exit_code)
         raise interrupted(self._signal, self.advice)
@@ -45,11 +50,13 @@ class Stopping:
     def exit_within(self, seconds: float) -> None:
         """For code that cannot be cancelled. The ledger makes even this abrupt end safe."""
 
+        code = 128 + self._signal if self._exit_code is None else self._exit_code
+
         def leave() -> None:
             try:
                 say("bus: exiting without waiting for the code that is still running")
             finally:
-                os._exit(128 + self._signal if self._exit_code is None else self._exit_code)
+                os._exit(code if self._signal else FAILED)
 
         timer = threading.Timer(seconds, leave)
         timer.daemon = True

@@ -57,7 +57,7 @@ def ask(
     text = _read_stdin() if text == "-" else text
     stopping = Stopping()
 
-    async def delegate_and_follow() -> None:
+    async def delegate_and_follow() -> Status:
         async with connect(name=caller) as bus:
             # A task that is on its way may run, so its id must be known before we stop.
             stopping.is_graceful = lambda: True
@@ -65,14 +65,11 @@ def ask(
             stopping.is_graceful = lambda: False
             stopping.advice = _how_to_go_on(handle.id)
             if detach:
-                _print_accepted(await handle.status(), as_json)
-            else:
-                stopping.raise_if_asked()
-                status = await follow(handle)
-                stopping.advice = None
-                _print_outcome(status, as_json)
+                return await handle.status()
+            stopping.raise_if_asked()
+            return await follow(handle)
 
-    stopping.run(delegate_and_follow())
+    (_print_accepted if detach else _print_outcome)(stopping.run(delegate_and_follow()), as_json)
 
 
 @with_settings
@@ -85,15 +82,13 @@ def result(task_id: str, caller: str | None, timeout: float | None, as_json: boo
     """Wait for a task, and print its answer."""
     stopping = Stopping()
 
-    async def find_and_follow() -> None:
+    async def find_and_follow() -> Status:
         async with connect(name=caller) as bus:
             handle = await bus.handle(task_id)
             stopping.advice = _how_to_go_on(handle.id)
-            status = await follow(handle, timeout)
-            stopping.advice = None
-            _print_outcome(status, as_json)
+            return await follow(handle, timeout)
 
-    stopping.run(find_and_follow())
+    _print_outcome(stopping.run(find_and_follow()), as_json)
 
 
 @with_settings

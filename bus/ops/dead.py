@@ -1,6 +1,7 @@
 """Reading the dead-letter queue."""
 
 import asyncio
+import math
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -31,7 +32,14 @@ class DeadLetter:
 
 
 async def list_dead(bus: Bus, limit: int = DEFAULT_LIMIT) -> tuple[list[DeadLetter], int]:
-    """The oldest dead letters, and how many there are in all. Every one stays in the queue."""
+    """Up to `limit` dead letters by time, and how many there are in all. All stay in the queue."""
+    letters, total = await _peek(bus, limit)
+    # The broker's own order changes with each reading.
+    letters.sort(key=lambda letter: letter.at.timestamp() if letter.at else math.inf)
+    return letters, total
+
+
+async def _peek(bus: Bus, limit: int) -> tuple[list[DeadLetter], int]:
     session = session_of(bus)
     queue = session.topology.shared_queue(session.topology.dead)
     letters: list[DeadLetter] = []

@@ -1,10 +1,9 @@
 """Agents for the tests of the commands."""
 
 import asyncio
-import contextlib
 import time
 
-from bus import Agent, DeadlineExceeded, Task
+from bus import Agent, Task
 from support import Journal
 
 worker = Agent("worker", roles=["helper"], skills=["echo"], description="Does [b]as\x1b[2J told")
@@ -42,8 +41,9 @@ async def work(task: Task):
         case "both":
             return await asyncio.gather(task.prompt("Name?"), task.prompt("Town?"))
         case "impatient":
-            with contextlib.suppress(DeadlineExceeded):
-                await task.prompt("Quick?", timeout=2)
+            question = asyncio.ensure_future(task.prompt("Quick?"))
+            await Journal().pass_gate("patience")
+            question.cancel()
             return "went on"
         case "spend":
             await task.report_usage(int(rest))

@@ -1,0 +1,223 @@
+"""`bus ask`, `result`, `cancel` and `answer`, with pipes and on a terminal."""
+
+import json
+import shlex
+import signal
+
+import pytest
+
+from bus import connect
+from programs.cli_agents import single, worker
+from programs.cli_driver import UUID, Terminal, bus, detached
+from support import eventually
+
+HOSTILE = "a\x1b[2J\x9b[b]é\r\n\tz"
+
+
+@pytest.fixture
+async def team(rabbitmq, journal):
+    async with connect(agents=[worker, single]) as caller:
+        yield caller
+
+
+@pytest.fixture
+async def offline(rabbitmq, journal):
+    async with connect(agents=[worker]):
+        pass
+
+
+async def asking(team, text, questions=1):
+    handle = await team.delegate("worker", text)
+
+    async def all_open():
+        return len((await handle.status()).prompts) == questions
+
+    await eventually(all_open)
+    return handle
+
+
+async def test_text_from_stdin_comes_back_unaltered(team):
+    ran = await bus("ask", "skill:echo", "-", stdin=HOSTILE.encode())
+    assert (ran.code, ran.out, ran.err) == (0, HOSTILE, "")
+
+
+async def test_data_in_and_json_out(team):
+    data = {"text": HOSTILE, "n": [1, None]}
+    out = (await bus("ask", "worker", "data", "--data", json.dumps(data))).succeeded()
+    assert json.loads(out) == data
+    facts = json.loads((await bus("ask", "worker", "caller", "--as", "me", "--json")).succeeded())
+    assert (facts["state"], facts["value"], facts["error"]) == ("completed", "me", None)
+
+
+async def test_a_failure_is_one_harmless_line(team):
+    line = (await bus("ask", "worker", f"fail {HOSTILE}")).failed()
+    assert "ValueError: a\\x1b[2J\\x9b[b]é" in line
+    ran = await bus("result", UUID.search(line)[0], "--json")
+    assert (ran.code, ran.err) == (1, line)
+    assert json.loads(ran.out)["error"]["code"] == "task_failed"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cause"),
+    [
+        (["ask", "wroker", "x"], b"", "did you mean 'worker'"),
+        (["ask", "worker", "-"], b"\xff", "not UTF-8"),
+        (["ask", "worker", "-", "--tuning", "message_bytes=9"], b"0123456789", "over 9 bytes"),
+        (["ask", "worker", "hold job", "--deadline", "0.5"], b"", "deadline passed"),
+        (["ask", "worker", "spend 5", "--turns", "1"], b"", "turns"),
+        (["ask", "worker", "spend 5", "--tokens", "4"], b"", "tokens"),
+        (["result", "nonsense"], b"", "not a task id"),
+        (["cancel", "00000000-0000-0000-0000-000000000000"], b"", "no such task"),
+    ],
+    ids=range(8),
+)
+async def test_refusals_name_their_cause(team, journal, arguments, stdin, cause):
+    journal.hold("job")
+    assert cause in (await bus(*arguments, stdin=stdin)).failed()
+
+
+async def test_detach_then_collect_from_another_ledger(team, journal, tmp_path):
+    journal.hold("job")
+    task_id = await detached("worker", "hold job", "--key", "k", "--as", "me")
+    assert await detached("worker", "hold job", "--key", "k", "--as", "me") == task_id
+    assert "still working" in (await bus("result", task_id, "--timeout", "0.1")).failed(124)
+    journal.release("job")
+    assert (await bus("result", task_id, "--ledger", tmp_path / "far")).succeeded() == "job"
+    assert (await bus("result", task_id, "--as", "me", "--timeout", "0")).succeeded() == "job"
+    assert journal.lines() == ["began job", "ended job"]
+
+
+async def test_says_once_that_the_agent_is_offline(offline, spawn):
+    process = await spawn("-m", "bus", "ask", "worker", "late").says("worker is offline")
+    async with connect(agents=[worker]):
+        assert await process.exit_code() == 0
+    assert (process.stdout, process.stderr.count("\n")) == ("late", 1)
+
+
+async def test_says_once_that_the_agent_is_full(team, journal, spawn):
+    journal.hold("job")
+    await team.delegate("one-by-one", "hold job")
+    process = await spawn("-m", "bus", "ask", "one-by-one", "next").says("one-by-one is full")
+    journal.release("job")
+    assert await process.exit_code() == 0
+    assert (process.stdout, process.stderr.count("\n")) == ("next", 1)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+async def test_a_signal_leaves_the_task_running(team, journal, spawn, monkeypatch, number):
+    journal.hold("job")
+    monkeypatch.delenv("BUS_TEAM")
+    process = spawn("-m", "bus", "--team", team.team, "ask", "worker", "hold job", "--as", "me")
+    await journal.seen("began job")
+    process.signal(number)
+    assert (await process.exit_code(), process.stdout) == (128 + number, "")
+    (line,) = process.stderr.splitlines()
+    collect, stop = line.split("`")[1::2]
+    assert stop == collect.replace("result", "cancel")
+    journal.release("job")
+    assert (await bus(*shlex.split(collect)[1:])).succeeded() == "job"
+
+
+async def test_cancel(team, journal):
+    journal.hold("job")
+    task_id = await detached("worker", "hold job")
+    ran = await bus("cancel", task_id, "--reason", "changed my mind")
+    assert (ran.code, ran.err) == (0, f"task {task_id} is canceled\n")
+    assert "changed my mind" in (await bus("result", task_id)).failed()
+    assert "already ended: canceled" in (await bus("cancel", task_id)).err
+
+
+async def test_an_unconfirmed_cancel_says_so_and_still_holds(offline, journal):
+    task_id = await detached("worker", "hold job")
+    assert "unconfirmed" in (await bus("cancel", task_id, "--tuning", "grace=0.2")).err
+    async with connect(agents=[worker]):
+        assert "canceled" in (await bus("result", task_id)).failed()
+    assert journal.lines() == []
+
+
+async def test_without_a_terminal_it_says_how_to_answer_and_waits(team, spawn, tmp_path):
+    process = await spawn("-m", "bus", "ask", "worker", "choose Ready?").says("VALUE is one of")
+    question, advice = process.stderr.splitlines()
+    assert question == "worker asks: Ready?"
+    task_id, prompt_id = UUID.findall(advice)
+    assert "not one of the buttons" in (await bus("answer", task_id, "maybe")).failed()
+    far = "--ledger", tmp_path / "far"
+    (await bus("answer", task_id, "drop IT", "--prompt", prompt_id, *far)).succeeded()
+    assert (await process.exit_code(), process.stdout) == (0, "chose n")
+    assert process.stderr.count("\n") == 2
+    assert "no open question: it is completed" in (await bus("answer", task_id, "y")).failed()
+
+
+async def test_several_open_questions_need_a_prompt_id(team):
+    handle = await asking(team, "both", questions=2)
+    shown = (await bus("answer", handle.id)).succeeded()
+    listed = json.loads((await bus("answer", handle.id, "--json")).succeeded())
+    ids = {prompt["question"]: prompt["id"] for prompt in listed}
+    assert all(text in shown for text in ("Name?", "Town?", *ids.values()))
+    assert "--prompt" in (await bus("answer", handle.id, "Ada")).failed()
+    assert ids["Town?"] in (await bus("answer", handle.id, "Ada", "--prompt", "x")).failed()
+    (await bus("answer", handle.id, "Paris", "--prompt", ids["Town?"])).succeeded()
+    (await bus("answer", handle.id, "Ada")).succeeded()
+    assert await handle.result() == ["Ada", "Paris"]
+
+
+async def test_a_terminal_gets_live_progress_and_harmless_text(team, journal):
+    journal.hold("\x1b[2J")
+    with Terminal("ask", "worker", "hold \x1b[2J") as terminal:
+        await terminal.shows("holding \\x1b[2J [b]\\x1b[2J")
+        await terminal.shows("worker: working")
+        journal.release("\x1b[2J")
+        assert await terminal.exit_code() == 0
+        assert terminal.screen.endswith("\\x1b[2J\r\n")
+        assert "\x1b[2J" not in terminal.screen
+
+
+@pytest.mark.parametrize("typed", ["n", "drop it", "2"])
+async def test_a_button_by_id_label_or_number_after_a_wrong_one(team, typed):
+    with Terminal("ask", "worker", "choose Ready\x1b[2J?") as terminal:
+        await terminal.shows("2. Drop it (n)")
+        terminal.type("3\n")
+        await terminal.shows("answer with one of: y, n")
+        terminal.type(f"{typed}\n")
+        assert await terminal.exit_code() == 0
+        assert terminal.screen.endswith("chose n\r\n")
+        assert "\x1b[2J" not in terminal.screen
+
+
+async def test_a_question_answered_elsewhere_drops_what_was_half_typed(team):
+    handle = await asking(team, "interview")
+    with Terminal("result", handle.id) as terminal:
+        await terminal.shows("Name?")
+        terminal.type("Gra")
+        await terminal.shows("Gra")
+        await handle.answer((await handle.status()).prompts[0].id, "Ada")
+        await terminal.shows("Town?")
+        terminal.type("Zürich\n")
+        assert await terminal.exit_code() == 0
+        assert "answered elsewhere" in terminal.screen
+    assert await handle.result() == ["Ada", "Zürich"]
+
+
+async def test_a_question_that_is_withdrawn_does_not_hang_the_terminal(team, journal):
+    journal.hold("patience")
+    with Terminal("ask", "worker", "impatient") as terminal:
+        await terminal.shows("Quick?")
+        journal.release("patience")
+        assert await terminal.exit_code() == 0
+        assert "that question is closed" in terminal.screen
+        assert terminal.screen.endswith("went on\r\n")
+
+
+async def test_leaving_a_question_and_answering_it_later(team):
+    with Terminal("ask", "worker", "choose Ready?") as terminal:
+        await terminal.shows("> ")
+        terminal.type("\x04")
+        await terminal.shows("VALUE is one of")
+        terminal.interrupt()
+        assert await terminal.exit_code() == 130
+        task_id = UUID.search(terminal.screen)[0]
+    with Terminal("answer", task_id) as terminal:
+        await terminal.shows("> ")
+        terminal.type("1\n")
+        assert await terminal.exit_code() == 0
+    assert await (await team.handle(task_id)).result() == "chose y"
