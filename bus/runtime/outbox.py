@@ -82,10 +82,17 @@ class Outbox:
 
     async def flush(self) -> None:
         """Send all that can be sent. The rest stays in the ledger for the next process."""
-        while await self._ledger.transact(lambda tx: tx.store.has_mail(self._seat.process.id)):
+        me = self._seat.process.id
+
+        def look(tx: Tx) -> tuple[bool, bool]:
+            return tx.store.has_mail(me), bool(tx.store.due_mail(me, tx.now, 1))
+
+        while True:
             self._merge_events()
-            stuck = not (self._held or self._backlog)  # All that is left has been refused.
-            if stuck or not self._transport.connected_since or await self._transport.is_blocked():
+            unsent, due = await self._ledger.transact(look)
+            if not unsent:
+                return
+            if not due or not self._transport.connected_since or await self._transport.is_blocked():
                 log.warning("%s has unsent messages; its next start sends them", self._seat.name)
                 return
             await asyncio.sleep(0.005)
