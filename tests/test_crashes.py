@@ -203,3 +203,9 @@ async def test_tasks_outlast_the_brokers_consumer_timeout(fragile_broker, serve,
         set_timeout(1_800_000, 60_000)
     assert journal.counts()["long"] == journal.counts()["draft"] == 1
     assert not any("lost the consumer" in process.stderr for process in processes)
+
+
+async def test_a_program_that_abandons_its_connection_still_exits(any_broker, spawn):
+    process = spawn(PROGRAMS / "abandoned.py")
+    assert await process.exit_code() == 0
+    assert "Traceback" not in process.stderr

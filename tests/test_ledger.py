@@ -242,3 +242,13 @@ async def test_a_commit_whose_answer_was_lost_is_not_done_twice(bus_postgres_url
         await ledger.transact(lambda tx: tx.store.insert(ReceiptRow(id="a", expires_at=0)))
         assert lost
         assert await ledger.transact(lambda tx: tx.store.get(ReceiptRow, "a"))
+
+
+async def test_only_the_newest_updates_are_kept(any_ledger, bus_team):
+    def add_many(batch):
+        for seq in range(1, 1301):
+            batch.store.add_update("task", seq, b"{}")
+        return [seq for seq, _ in batch.store.updates("task", 0)]
+
+    async with opened(any_ledger, bus_team) as (ledger, _):
+        assert await ledger.transact(add_many) == list(range(301, 1301))

@@ -8,7 +8,7 @@ from uuid import UUID, uuid4, uuid5
 import aio_pika
 import pytest
 
-from bus import TaskFailed, connect
+from bus import Agent, AgentMessage, TaskFailed, connect
 from support import agent_with, amqp, dead_letters, eventually, forever
 
 
@@ -292,3 +292,13 @@ async def test_a_full_queue_holds_up_no_other_destination(client):
         assert (await full.get(no_ack=True)).body == b"filler"
         response = await eventually(lambda: full.get(no_ack=True, fail=False))
     assert result_in(json.loads(response.body))["output"]["stdout"] == "held up"
+
+
+async def test_an_agent_that_sends_a_bare_request_gets_the_result_as_a_message(any_broker):
+    boss, replies = Agent("boss"), []
+    boss.on_message(replies.append)
+    async with connect(agents=[boss, agent_with("worker", lambda task: task.text)]):
+        sent = AgentMessage.from_json(json.dumps(request("hello", sender="boss")))
+        await boss.bus.send(sent)
+        (reply,) = await eventually(lambda: replies)
+    assert (reply.correlation_id, reply.value.output.stdout) == (sent.id, "hello")

@@ -47,7 +47,7 @@ class Committer(Generic[B]):
         self._idle = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._background = Background()
-        self._closed = False
+        self._connected = self._closed = False
         self.problem: str | None = None
 
     async def open(self) -> str:
@@ -58,7 +58,9 @@ class Committer(Generic[B]):
             self._closed = True
             self._thread.shutdown(wait=False)
             raise
-        self._background.spawn(self._serve())
+        # When the loop cancels all its tasks at once, nothing may go on waiting for this one.
+        self._background.spawn(self._serve()).add_done_callback(lambda _: self._refuse_jobs())
+        self._connected = True
         return ledger_id
 
     def transact(self, job: Callable[[B], T]) -> asyncio.Future[T]:
@@ -78,19 +80,23 @@ class Committer(Generic[B]):
             self._timer = self._timer or asyncio.get_running_loop().call_later(LINGER, self._ring)
 
     async def close(self, patience: float) -> None:
-        if self._closed:
+        if not self._connected:
             return
+        self._connected = False
         self._wanted.set()
         await happens(self._idle, patience if self.problem is None else 0)
-        self._closed = True
         await self._background.cancel()
-        for _, done in self._jobs:
-            if done and not done.done():
-                unwatched(done).set_exception(self._gone())
         closing = unwatched(self._off_loop(self._driver.close))
         if not (await asyncio.wait([closing], timeout=patience))[0]:
             self._driver.close()  # The thread waits for a server that is away; this frees it.
         self._thread.shutdown(wait=False)
+
+    def _refuse_jobs(self) -> None:
+        self._closed = True
+        self._idle.set()
+        while self._jobs:
+            if (done := self._jobs.popleft()[1]) and not done.done():
+                unwatched(done).set_exception(self._gone())
 
     def _add(self, job: Callable[[B], Any], done: "asyncio.Future[Any] | None") -> None:
         self._jobs.append((job, done))

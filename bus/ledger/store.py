@@ -11,6 +11,7 @@ from bus.ledger.rows import CallRow, MemberRow, OutboxRow, ProcessRow, Row, Task
 
 R = TypeVar("R", bound=Row)
 KEPT_UPDATES = 1000
+_TRIM_UPDATES_EVERY = 100
 _PRUNED_AT_ONCE = 200
 _WORK_TABLES = ("bodies", "updates", "memos")
 
@@ -94,10 +95,10 @@ class Store:
     def add_update(self, record: str, seq: int, body: bytes) -> None:
         sql = "INSERT INTO updates VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
         self._write(sql, record, seq, body)
-        if seq > KEPT_UPDATES:
-            self._write(
-                "DELETE FROM updates WHERE record = ? AND seq <= ?", record, seq - KEPT_UPDATES
-            )
+        if seq % _TRIM_UPDATES_EVERY == 0:
+            newest = "SELECT seq FROM updates WHERE record = ? ORDER BY seq DESC LIMIT 1 OFFSET ?"
+            sql = f"DELETE FROM updates WHERE record = ? AND seq <= ({newest})"
+            self._write(sql, record, record, KEPT_UPDATES)
 
     def memos(self, record: str) -> dict[str, bytes]:
         return dict(self._read("SELECT name, body FROM memos WHERE record = ?", (record,)))
@@ -165,6 +166,9 @@ class Store:
 
     def calls_before_epoch(self, agent: str, epoch: int) -> list[CallRow]:
         return self._select(CallRow, "ended_at IS NULL AND agent = ? AND epoch < ?", agent, epoch)
+
+    def unadmitted_calls(self) -> list[CallRow]:
+        return self._select(CallRow, "ended_at IS NULL AND admitted = 0")
 
     def uncollected(self, ended_before: float, limit: int) -> list[CallRow]:
         where = "collected = 0 AND ended_at IS NOT NULL AND ended_at < ? AND collector IS NULL"

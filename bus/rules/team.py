@@ -42,6 +42,11 @@ class Member:
     def owns(self, ledger: str, epoch: int) -> bool:
         return epoch > 0 and (ledger, epoch) == (self.owner.ledger, self.owner.epoch)
 
+    def was_shared(self) -> bool:
+        """Whether a former owner was still consuming in this epoch, and so took its messages."""
+        epoch = self.owner.epoch
+        return epoch > 0 and any(card.yielded == epoch for card, _ in self.processes.values())
+
     def last_heard(self) -> float:
         heard = [at for card, at in self.processes.values() if self.owns(card.ledger, card.epoch)]
         return max(heard, default=self.owner.at.timestamp())

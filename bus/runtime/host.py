@@ -19,7 +19,7 @@ from bus.runtime.mailroom import Mailroom
 from bus.runtime.participant import Participant
 from bus.runtime.runner import Runner
 from bus.runtime.session import Session
-from bus.transactions import recovery
+from bus.transactions import caller, recovery
 from bus.transactions.tx import Tx
 from bus.wire.cards import Card
 from bus.wire.fields import now
@@ -42,6 +42,7 @@ class Host:
         self._inbox = Inbox(agent, self.participant, self._mailroom)
         self._take_over = take_over
         self._epoch = 0  # While it stands by.
+        self._yielded = 0
         self._stopping = False
         self._watched_since = time.time()
         self._last_card: tuple[float, str] = (0, "")
@@ -84,10 +85,21 @@ class Host:
                 await self._contend()
             elif member and member.owner.ledger == self._seat.ledger_id:
                 self._epoch = self._seat.epoch = max(self._epoch, member.owner.epoch)
+                if member.was_shared():
+                    await self._ask_for_everything_again()
             elif member and member.owner.epoch >= self._epoch:
                 log.warning("another ledger has taken %s over", self.agent.name)
                 self._epoch = 0
                 await self._withdraw(flush=False)
+                await self._session.directory.sync()
+                self._yielded = member.owner.epoch
+
+    async def _ask_for_everything_again(self) -> None:
+        """A new epoch makes callers send their open tasks again; our own children answer again."""
+        epoch = self._epoch + 1
+        if await self._announce(epoch, "serving") and await self._session.directory.sync():
+            await self.participant.transact(lambda tx: tx.store.set_meta("epoch", str(epoch)))
+            await self.participant.transact(caller.send_all_again)
 
     async def _contend(self) -> None:
         """Serve if this ledger may; of two that claim at once, the directory's order decides."""
@@ -126,6 +138,7 @@ class Host:
             and member.owner.epoch > epoch > 0
         ):
             dropped = recovery.abdicate(tx)
+            self._yielded = member.owner.epoch
             tx.store.set_meta("epoch", "0")
             message = "%s drops %d open tasks; their callers send them to its new ledger"
             tx.after(lambda: log.warning(message, self.agent.name, dropped) if dropped else None)
@@ -210,6 +223,7 @@ class Host:
             topics=self._topics,
             ledger=self._seat.ledger_id,
             epoch=epoch,
+            yielded=self._yielded,
             running=self._runner.places.taken,
             waiting=self._runner.waiting,
             open=unfinished,

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 from bus.background import Background, unwatched
+from bus.errors import Unreachable
 from bus.ledger import drivers_for
 from bus.ledger.committer import Committer
 from bus.ledger.lease import Lease
@@ -96,7 +97,7 @@ class Participant:
         try:
             async with asyncio.timeout(0.2 if self.ledger.problem else self.session.tuning.timeout):
                 await work
-        except TimeoutError:
+        except (TimeoutError, Unreachable):
             log.warning(
                 "%s stops with work unrecorded or unsent; its next start mends that", self.name
             )

@@ -156,7 +156,10 @@ def _repeat(tx: Tx, row: TaskRow, work: Assignment, reply_to: str | None) -> Non
         error = Conflict("this key or id already names a task with other content; use a new key")
         ending = stopped(State.REJECTED, error, tx.seat.name, row.id)
         ttl = tx.ttl_until(row.expires_at)
-        tx.post(result_message(ending, row.id, tx.seat.name, work.caller, ttl=ttl), address)
+        tx.post(
+            result_message(ending, row.id, tx.seat.name, work.caller, ttl=ttl, bare=work.bare),
+            address,
+        )
     elif row.ended_at is not None:
         reports.repeat_result(tx, row, address)
     else:
@@ -184,5 +187,12 @@ def _result(tx: Tx, row: TaskRow, ending: Ending, until: float) -> AgentMessage:
     )
     ttl = until - tx.now
     return result_message(
-        ending, row.id, tx.seat.name, row.caller, ttl=ttl, seq=row.seq + 1, metrics=metrics
+        ending,
+        row.id,
+        tx.seat.name,
+        row.caller,
+        ttl=ttl,
+        seq=row.seq + 1,
+        bare=bool(row.bare),
+        metrics=metrics,
     )

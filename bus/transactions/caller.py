@@ -91,6 +91,8 @@ def follow_takeover(tx: Tx, agent: str, epoch: int) -> None:
     for row in tx.store.calls_before_epoch(agent, epoch):
         tx.store.update(row, epoch=epoch, answered="[]")
         send_again(tx, row)
+    for row in tx.store.unadmitted_calls():  # That agent may be their keeper.
+        send_again(tx, row)
 
 
 def cancel(

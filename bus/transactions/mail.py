@@ -33,7 +33,9 @@ def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
     task_id, until = str(subject_of(message)), expires_at(message)
     match message.payload, message.bus:
         case ExecutionResult(), note:
-            return caller.on_result(tx, task_id, message, body) or note is not None
+            # A repeat for a task that is no longer kept is dropped; a bare result is a plain reply.
+            was_ours = isinstance(note, notes.Outcome) and not note.bare
+            return caller.on_result(tx, task_id, message, body) or was_ours
         case _, notes.Progress() as note:
             caller.on_update(tx, task_id, note)
         case _ if not tx.seat.is_agent:

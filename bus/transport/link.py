@@ -58,6 +58,11 @@ async def close_quietly(resource: "aiormq.Channel | aio_pika.abc.AbstractConnect
     await asyncio.wait([unwatched(asyncio.ensure_future(resource.close()))], timeout=CLOSE_PATIENCE)
 
 
+class _Connection(aio_pika.Connection):
+    def __del__(self) -> None:
+        """aio-pika's schedules a close, and warns when the collector runs in another thread."""
+
+
 class Link:
     def __init__(
         self,
@@ -79,12 +84,10 @@ class Link:
 
     async def open(self) -> None:
         await self._connect()
-        self._background.spawn(self._supervise())
+        self._background.spawn(self._supervise()).add_done_callback(lambda _: self._given_up())
 
     async def close(self) -> None:
         await self._background.cancel()
-        self.since, self.problem = None, "the connection is closed"
-        self._up.clear()
         if self._connection:
             await close_quietly(self._connection)
 
@@ -108,6 +111,10 @@ class Link:
             return True
         return False
 
+    def _given_up(self) -> None:
+        self.since, self.problem = None, "the connection is closed"
+        self._up.clear()
+
     async def _connect(self) -> None:
         failures: list[BusError] = []
         for url in list(self._urls):
@@ -115,6 +122,7 @@ class Link:
                 connection = await aio_pika.connect(
                     _with_heartbeat(url, self._tuning.heartbeat),
                     timeout=max(self._tuning.timeout / len(self._urls), 1),
+                    connection_class=_Connection,
                     client_properties={"connection_name": f"agent-bus {self._purpose}"},
                 )
             except (Exception, asyncio.CancelledError) as error:

@@ -24,6 +24,7 @@ class Card(Model):
     topics: tuple[str, ...] = ()
     ledger: str = ""
     epoch: Count = 1  # 0 while the process stands by.
+    yielded: Count = 0  # The owner's epoch when this process last gave the agent up.
     running: Count = 0
     waiting: Count = 0
     open: Count = 0  # On leaving: the open tasks and unsent messages in its ledger.

@@ -43,6 +43,7 @@ class Outcome(_Note):
     state: Literal[State.COMPLETED, State.FAILED, State.CANCELED, State.REJECTED]
     seq: Count = 1
     format: Literal["text", "json"] = "text"
+    bare: StrictBool = False  # It answers a bare request, of which its caller has no record.
     errors: tuple[Failure, ...] = ()
 
 

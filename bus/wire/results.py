@@ -75,6 +75,7 @@ def result_message(
     *,
     ttl: float,
     seq: int = 1,
+    bare: bool = False,
     metrics: Metrics | None = None,
 ) -> AgentMessage:
     run_id = UUID(task_id)
@@ -97,7 +98,7 @@ def result_message(
         )
     result = ExecutionResult(run_id=run_id, output=output, success=not ending.errors, error=error)
     form = "json" if ending.is_json else "text"
-    note = Outcome(state=ending.state, seq=seq, format=form, errors=ending.errors)
+    note = Outcome(state=ending.state, seq=seq, format=form, errors=ending.errors, bare=bare)
     return compose(
         MessageType.RESPONSE, agent, caller, result, ttl=ttl, correlation_id=run_id, note=note
     )
