@@ -33,7 +33,7 @@ class Lease:
     def lock(self) -> None:
         """Again after being taken for dead, since that removed the file."""
         self.unlock(keep_file=False)
-        self._lock = hold_lock(self._driver.lock_folder, self.row.id)
+        self._lock = hold_lock(self._driver.lock_folder)
         self.row.lock = self._lock.name if self._lock else None
 
     def start(self, on_dead: Callable[[ProcessRow], None], on_lost: Callable[[], None]) -> None:

@@ -7,14 +7,15 @@ import contextlib
 import sys
 from pathlib import Path
 from typing import BinaryIO
+from uuid import uuid4
 
 
-def hold_lock(folder: Path | None, process: str) -> BinaryIO | None:
+def hold_lock(folder: Path | None) -> BinaryIO | None:
     if folder is None:
         return None
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file = (folder / f"{process}.lock").open("wb")
+        file = (folder / f"{uuid4().hex}.lock").open("wb")
     except OSError:
         return None
     if _take(file, shared=False):

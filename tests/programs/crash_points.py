@@ -9,13 +9,14 @@ import json
 import os
 import sys
 
-from bus import Agent, Budget, connect
+from bus import Agent, Budget, Tuning, connect
 from bus.ledger.committer import Committer
 from bus.runtime.outbox import Outbox
 from bus.transport.consumer import Acks
 from support import Journal
 
 DIED = 77
+NO_LEASE_ENDS = Tuning(heartbeat=600)  # So every ledger must see the death by its lock file.
 journal = Journal()
 lead, middle, leaf = Agent("lead"), Agent("middle"), Agent("leaf")
 
@@ -65,7 +66,7 @@ def die_at(point):
 
 
 async def run(point, *, dies):
-    async with connect(name="api", agents=[lead, middle, leaf]) as bus:
+    async with connect(name="api", agents=[lead, middle, leaf], tuning=NO_LEASE_ENDS) as bus:
         if dies:
             die_at(point)
         # Exactly the turns that it needs: one counted twice would fail the job.
