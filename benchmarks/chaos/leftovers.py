@@ -19,7 +19,7 @@ _OPEN_ROWS = {
 
 
 async def still_open(url: str, ledger: str, team: str) -> dict[str, int]:
-    counts = {}
+    counts: dict[str, int] = {}
     queues = [f"{lane}.{agent}" for agent in AGENTS for lane in ("inbox", "tasks", "mail")]
     for name in (*AGENTS, f"{CALLER}.caller"):
         ledger_id, rows = await asyncio.to_thread(_read, ledger, f"{team}.{name}")
