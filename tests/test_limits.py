@@ -366,3 +366,18 @@ async def test_waiting_tasks_are_bounded(memory):
         assert (await handles[3].wait(0.3)).state == "submitted"
         await handles[0].answer(prompts[0].id, "go")
         assert (await handles[3].wait()).state == "input-required"
+
+
+async def test_a_task_that_expires_in_its_queue_is_ended_by_its_agent(any_broker):
+    late = []
+    agent = agent_with("worker", lambda task: forever(), concurrency=1)
+    tuning = Tuning(heartbeat=0.5, grace=20, drain=0)
+    async with connect(agents=[agent], tuning=tuning) as bus:
+        await bus.delegate("worker", "takes the only place")
+        with pytest.raises(DeadlineExceeded) as awaited:
+            await bus.ask("worker", deadline=0.5)
+        assert not awaited.value.unconfirmed
+        async with connect(name="api", on_result=late.append, tuning=Tuning(heartbeat=0.5)) as api:
+            await api.delegate("worker", deadline=0.5)
+            (status,) = await eventually(lambda: late)
+    assert isinstance(status.error, DeadlineExceeded)

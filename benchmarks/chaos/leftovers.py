@@ -13,8 +13,7 @@ _OPEN_ROWS = {
     "open tasks": "tasks WHERE ended_at IS NULL",
     "unsent messages": "outbox",
     "tasks waiting for a place": "members WHERE state = 'waiting'",
-    # A request that expires in its queue is never answered, so its call just lapses.
-    "open calls": "calls WHERE ended_at IS NULL AND deadline > created_at + 60",
+    "open calls": "calls WHERE ended_at IS NULL",
 }
 
 

@@ -76,6 +76,7 @@ class CallRow(Row):
     deadline: float
     canceled_at: float | None = None
     cancel_reason: str | None = None
+    overdue: int = 0  # Its agent has been told that the deadline has passed.
     given_up: int = 0  # Its parent saw it end unconfirmed, and must see the same on replay.
     ended_at: float | None = None
     collected: int = 0

@@ -38,12 +38,14 @@ MIGRATIONS = (
         state TEXT NOT NULL, seq BIGINT NOT NULL, prompts TEXT NOT NULL, answered TEXT NOT NULL,
         tokens BIGINT NOT NULL,
         created_at DOUBLE PRECISION NOT NULL, deadline DOUBLE PRECISION NOT NULL,
-        canceled_at DOUBLE PRECISION, cancel_reason TEXT, given_up INTEGER NOT NULL,
+        canceled_at DOUBLE PRECISION, cancel_reason TEXT,
+        overdue INTEGER NOT NULL, given_up INTEGER NOT NULL,
         ended_at DOUBLE PRECISION, collected INTEGER NOT NULL, collector TEXT,
         expires_at DOUBLE PRECISION NOT NULL
     );
     CREATE INDEX calls_parent ON calls (parent) WHERE parent IS NOT NULL;
     CREATE INDEX calls_open ON calls (agent, epoch) WHERE ended_at IS NULL;
+    CREATE INDEX calls_due ON calls (deadline) WHERE ended_at IS NULL AND overdue = 0;
     CREATE INDEX calls_late ON calls (ended_at) WHERE collected = 0 AND ended_at IS NOT NULL;
     CREATE INDEX calls_expiry ON calls (expires_at);
 

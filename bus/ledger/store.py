@@ -167,6 +167,10 @@ class Store:
     def calls_before_epoch(self, agent: str, epoch: int) -> list[CallRow]:
         return self._select(CallRow, "ended_at IS NULL AND agent = ? AND epoch < ?", agent, epoch)
 
+    def calls_past_deadline(self, now: float, limit: int) -> list[CallRow]:
+        where = "ended_at IS NULL AND overdue = 0 AND deadline <= ? LIMIT ?"
+        return self._select(CallRow, where, now, limit)
+
     def unadmitted_calls(self) -> list[CallRow]:
         return self._select(CallRow, "ended_at IS NULL AND admitted = 0")
 

@@ -38,6 +38,7 @@ class Directory:
         self._members: dict[str, Member] = {}
         self._awaited: dict[str, asyncio.Event] = {}
         self._since_roster = 0
+        self._reconnected_at = 0.0
         # Readers take turns by chance, so that they do not all write a roster at once.
         self._roster_due = ROSTER_EVERY + random.randrange(ROSTER_EVERY // 2)
         self._background = Background()
@@ -46,12 +47,18 @@ class Directory:
         self.on_takeover: list[Callable[[str, int], None]] = []
 
     async def open(self) -> None:
-        self._transport.on_reconnect.append(lambda _: self._follow_afresh())
+        self._transport.on_reconnect.append(self._on_reconnect)
         self._follow_afresh()
         await self._loaded.wait()
 
     async def close(self) -> None:
         await self._background.cancel()
+
+    @property
+    def is_current(self) -> bool:
+        """During an outage and just after it, an agent's silence says nothing about the agent."""
+        settled = time.time() - self._reconnected_at > self._tuning.heartbeat
+        return settled and self._transport.connected_since is not None
 
     def member(self, name: str) -> Member | None:
         return self._members.get(name)
@@ -86,8 +93,11 @@ class Directory:
             return True
         return False
 
+    def _on_reconnect(self, _: float) -> None:
+        self._reconnected_at = time.time()
+        self._follow_afresh()  # The stream may be another one now, with other offsets.
+
     def _follow_afresh(self) -> None:
-        """After an outage the stream may be another one, with other offsets."""
         if self._following:
             self._following.cancel()
         self._following = self._background.spawn(self._follow())

@@ -90,7 +90,7 @@ class Handle:
                 if after < last_update and gap_since is None:  # One is late, or was lost.
                     gap_since = time.time()
                     self._participant.soon(lambda tx: caller.attach(tx, row, after))  # noqa: B023
-                patience = self._gives_up_at(row) - time.time()
+                patience = self._looks_again_at(row) - time.time()
                 async with awaiting_the_bus():
                     await happens(changed, grace if gap_since else patience)
 
@@ -146,11 +146,13 @@ class Handle:
                 if not lent:
                     await stack.enter_async_context(awaiting_the_bus())
                     lent = True
-                await happens(changed, min(stop_at, self._gives_up_at(row)) - time.time())
+                await happens(changed, min(stop_at, self._looks_again_at(row)) - time.time())
 
     async def _look(self, *, as_first_seen: bool = False) -> tuple[CallRow, Status]:
         def read(tx: Tx) -> tuple[CallRow, bytes]:
             row = self._row(tx)
+            if row.ended_at is None and tx.now >= row.deadline:
+                caller.call_time(tx, row)
             if row.ended_at is not None:
                 return row, tx.store.body(row.id)
             if row.parent and tx.now >= self._gives_up_at(row):
@@ -183,6 +185,9 @@ class Handle:
         since = self._session.transport.connected_since or 0
         return max(ends_by(row), since) + self._session.tuning.grace
 
+    def _looks_again_at(self, row: CallRow) -> float:
+        return min(self._gives_up_at(row), math.inf if row.overdue else row.deadline)
+
     def _collect(self, row: CallRow) -> None:
         if not row.collected and row.ended_at is not None:
             self._participant.soon(lambda tx: tx.store.mark_collected(row.id))
@@ -208,8 +213,9 @@ async def heard_from(handle: Handle, within: float) -> None:
 
 
 def waiting_note(participant: Participant, agent: str, *, queued: bool) -> str | None:
-    member = participant.session.directory.member(agent)
-    serving = member.serving(time.time()) if member else None
+    directory = participant.session.directory
+    member = directory.member(agent)
+    serving = member.serving(time.time()) if member and directory.is_current else None
     if serving == []:
         return f"{agent} is offline; the task waits until it is back"
     if serving and queued and all(card.status == "full" for card in serving):

@@ -73,7 +73,7 @@ class Participant:
         """Start sending. A ledger that stands by does not."""
         self.active = True
         self.outbox.start()
-        self._background.spawn(self._prune())
+        self._background.spawn(self._keep_up())
         for agent, epoch in self.session.directory.epochs().items():
             self._on_takeover(agent, epoch)
 
@@ -147,7 +147,10 @@ class Participant:
         if self.active and epoch > 1:
             self.soon(lambda tx: caller.follow_takeover(tx, agent, epoch))
 
-    async def _prune(self) -> None:
+    async def _keep_up(self) -> None:
+        def upkeep(tx: Tx) -> bool:
+            return caller.call_time_on_all(tx) | tx.store.prune(tx.now)
+
         while True:
-            if not await self.transact(lambda tx: tx.store.prune(tx.now)):
+            if not await self.transact(upkeep):
                 await asyncio.sleep(self.session.tuning.heartbeat)

@@ -15,6 +15,7 @@ from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ControlSignal, ExecutionRequest, Signal
 from bus.wire.results import Ending, deadline_passed, ending_of, result_message, stopped
 
+_AT_ONCE = 200
 _MOST_TOKENS = 10**12  # A foreign agent's count must not overflow a sum.
 
 
@@ -69,9 +70,9 @@ def attach(tx: Tx, row: CallRow, after: int) -> None:
 
 def send_again(tx: Tx, row: CallRow, ticket: str | None = None) -> bool:
     """For an open task that its agent may never have had, or has lost. True if the request left."""
-    if row.canceled_at is not None:
-        _send_stop(tx, row)
-    elif row.fingerprint is None or tx.now >= row.deadline:
+    if row.canceled_at is not None or tx.now >= row.deadline:
+        cancel(tx, row, row.cancel_reason, out_of_time=row.canceled_at is None)
+    elif row.fingerprint is None:
         attach(tx, row, row.seq)
     else:
         body = tx.store.body(row.id)
@@ -116,7 +117,21 @@ def give_up(tx: Tx, row: CallRow) -> None:
     if not row.given_up:
         tx.store.update(row, given_up=1)
         _settle(tx, row, row.tokens, "[]")
-        cancel(tx, row, None, out_of_time=row.canceled_at is None)
+
+
+def call_time(tx: Tx, row: CallRow) -> None:
+    """A request that expired in its queue never reached its agent, which must still end it."""
+    if not row.overdue:
+        tx.store.update(row, overdue=1)
+        cancel(tx, row, None, out_of_time=True)
+
+
+def call_time_on_all(tx: Tx) -> bool:
+    """Returns whether more may be overdue."""
+    rows = tx.store.calls_past_deadline(tx.now, _AT_ONCE)
+    for row in rows:
+        call_time(tx, row)
+    return len(rows) == _AT_ONCE
 
 
 def on_verdict(tx: Tx, call_id: str, verdict: Verdict) -> None:

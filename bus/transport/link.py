@@ -25,6 +25,9 @@ from bus.transport.frames import tolerate_odd_properties
 log = logging.getLogger("bus")
 # aiormq logs a traceback for each fault that we report in one line.
 logging.getLogger("aiormq").addHandler(logging.NullHandler())
+logging.getLogger("aiormq.connection").addFilter(
+    lambda record: not str(record.msg).startswith("error when creating transport")
+)
 tolerate_odd_properties()
 
 T = TypeVar("T")
