@@ -71,7 +71,7 @@ class Crew:
             return working.result()
         finally:
             working.cancel()
-            await asyncio.wait([working])
+            await asyncio.gather(working, return_exceptions=True)
 
     def start(self, name: str) -> int:
         with self._log(name).open("wb") as log:
