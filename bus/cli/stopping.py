@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -49,7 +50,6 @@ class Stopping:
 
     def exit_within(self, seconds: float) -> None:
         """For code that cannot be cancelled. The ledger makes even this abrupt end safe."""
-
         code = 128 + self._signal if self._exit_code is None else self._exit_code
 
         def leave() -> None:
@@ -72,8 +72,6 @@ class Stopping:
             self.asked.set()
 
         def on_signal(number: int, _: object) -> None:
-            if self._signal:
-                self.exit_within(_PATIENCE)
             self._signal = number
             if not loop.is_closed():
                 loop.call_soon_threadsafe(stop)
@@ -81,4 +79,21 @@ class Stopping:
         # The loop's own signal handlers would not run while users' code blocks it.
         for number in SIGNALS:
             signal.signal(number, on_signal)
+        self._force_exit_on_second_signal()
         return await work
+
+    def _force_exit_on_second_signal(self) -> None:
+        """Counted in a thread: a blocked main thread may never run Python's signal handlers."""
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        signal.set_wakeup_fd(writer.detach())
+
+        def count() -> None:
+            seen = 0
+            while True:
+                if (number := reader.recv(1)[0]) in SIGNALS:
+                    seen, self._signal = seen + 1, number
+                    if seen == 2:
+                        self.exit_within(_PATIENCE)
+
+        threading.Thread(target=count, name="bus-signals", daemon=True).start()
