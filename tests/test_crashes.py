@@ -209,3 +209,31 @@ async def test_a_program_that_abandons_its_connection_still_exits(any_broker, sp
     process = spawn(PROGRAMS / "abandoned.py")
     assert await process.exit_code() == 0
     assert "Traceback" not in process.stderr
+
+
+async def test_suspects_of_different_agents_in_one_process_run_apart(rabbitmq, spawn, journal):
+    def start():
+        job = PROGRAMS / "job.py"
+        return spawn("-m", "bus", "run", f"{job}:worker", f"{job}:researcher")
+
+    def runs():
+        return journal.counts()["job"] + journal.counts()["researcher 1"]
+
+    journal.hold("job", "researcher 1")
+    process = await start().says("researcher is ready")
+    async with connect() as bus:
+        handles = [await bus.delegate("worker", "job"), await bus.delegate("researcher")]
+        for crash in (1, 2):
+            await eventually(lambda crash=crash: runs() == 2 * crash)
+            process.kill()
+            process = start()
+        await eventually(lambda: runs() == 5)
+
+        async def one_runs_and_one_waits():
+            cards = await bus.directory()
+            return (sum(a.running for a in cards), sum(a.waiting for a in cards)) == (1, 1)
+
+        await eventually(one_runs_and_one_waits)
+        assert runs() == 5
+        journal.release("job", "researcher 1")
+        assert [(await handle.wait()).state for handle in handles] == ["completed"] * 2

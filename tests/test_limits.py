@@ -11,10 +11,12 @@ from bus import (
     InvalidMessage,
     Origin,
     Refused,
+    Retry,
     TaskFailed,
     Tuning,
     connect,
 )
+from bus.payloads import Output
 from support import agent_with, eventually, forever, queue_state
 
 
@@ -381,3 +383,46 @@ async def test_a_task_that_expires_in_its_queue_is_ended_by_its_agent(any_broker
             await api.delegate("worker", deadline=0.5)
             (status,) = await eventually(lambda: late)
     assert isinstance(status.error, DeadlineExceeded)
+
+
+async def test_threaded_steps_that_await_the_bus_do_not_deadlock(memory):
+    all_asked = asyncio.Barrier(100)
+
+    def nested(task, name):
+        return task.step(f"inner {name}", task.ask, "child", name)
+
+    async def fan_out(task):
+        names = [f"{task.text}.{n}" for n in range(task.data)]
+        return len(await asyncio.gather(*(task.step(n, nested, task, n) for n in names)))
+
+    async def child(task):
+        if not task.text.startswith("wide"):
+            await all_asked.wait()
+
+    agents = [agent_with("parent", fan_out), agent_with("child", child, concurrency=100)]
+    async with connect(agents=agents) as bus:
+        assert sum(await asyncio.gather(*(bus.ask("parent", data=1) for _ in range(100)))) == 100
+        assert await bus.ask("parent", "wide", data=70) == 70
+
+
+async def test_a_retry_stops_at_the_token_limit(memory):
+    async def handler(task):
+        async def flaky():
+            task.report_usage(60)
+            raise ConnectionError
+
+        await task.step("model", flaky, retry=Retry(6, delay=0))
+
+    async with connect(agents=[agent_with("worker", handler)]) as bus:
+        status = await (await bus.delegate("worker", budget=Budget(tokens=100))).wait()
+    assert (status.tokens, root_cause(status.error).code) == (120, "tokens")
+
+
+async def test_a_childs_output_that_is_passed_on_counts_once(memory):
+    async def pass_on(task):
+        return (await (await task.delegate("model")).wait()).output
+
+    spent = {"duration_ms": 0, "retry_count": 0, "tokens_consumed": 100}
+    model = agent_with("model", lambda task: Output.new("text", metrics=spent))
+    async with connect(agents=[agent_with("lead", pass_on), model]) as bus:
+        assert (await (await bus.delegate("lead")).wait()).tokens == 100

@@ -203,3 +203,57 @@ async def test_publishes_progress_usage_and_sleeps_happen_once(any_broker):
     assert await run_twice(body, listener) == [None, None]
     assert (heard, slept) == (["once", "end"], [True, False])
     assert (run_twice.updates.count("halfway"), run_twice.tokens) == (1, 15)
+
+
+async def test_a_retried_step_keeps_its_finished_inner_steps(memory):
+    calls = Counter()
+
+    async def body(task):
+        async def outer():
+            inner = await task.step("inner", lambda: calls.update(["inner"]) or "paid")
+            calls["outer"] += 1
+            if calls["outer"] < 3:
+                raise ConnectionError
+            return inner
+
+        return await task.step("outer", outer, retry=Retry(3, delay=0))
+
+    assert (await run_twice(body), calls) == (["paid", "paid"], {"inner": 1, "outer": 3})
+
+
+async def test_a_question_that_the_handler_gave_up_on_replays_the_same(memory):
+    outcomes = await run_twice(lambda task: asyncio.wait_for(task.prompt("Quick?"), 0.1))
+    assert [type(outcome) for outcome in outcomes] == [TimeoutError] * 2
+
+
+async def test_progress_of_a_finished_step_does_not_hide_a_later_steps(memory):
+    async def first(task):
+        await task.step("one", task.progress, "tick")
+
+    async def second(task):
+        await first(task)
+        await task.step("two", task.progress, "tick")
+
+    await run_twice(first, second=second)
+    assert run_twice.updates.count("tick") == 2
+
+
+async def test_a_child_is_kept_for_as_long_as_its_parent_may_replay(memory, monkeypatch):
+    monkeypatch.setenv("BUS_TUNING", "retention=0.01,heartbeat=0.05,drain=0")
+
+    async def body(task):
+        answer = await task.ask("child", deadline=0.5)
+        canary = await task.delegate("child", deadline=0.5, key="canary")
+        await task.sleep(0.8)
+        return answer, (await canary.status()).state
+
+    first, again = await run_twice(body, agent_with("child", lambda task: time.monotonic_ns()))
+    assert again == first
+    assert first[1] == "completed"
+
+
+async def test_a_set_in_a_model_is_sent_in_one_order(memory):
+    tags = set("the quick brown fox jumps over a lazy dog")
+    async with connect(agents=[agent_with("echo", lambda task: task.data)]) as bus:
+        sent = await bus.ask("echo", data=[Report(at=datetime.now(UTC), tags=tags)])
+    assert sent[0]["tags"] == sorted(tags)

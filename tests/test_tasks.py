@@ -75,7 +75,7 @@ async def test_a_failure_names_its_place_and_its_causes(any_broker):
     assert (error.__cause__.agent, error.__cause__.error_type) == ("divider", "ZeroDivisionError")
 
 
-@pytest.mark.parametrize("escape", [SystemExit(3), asyncio.CancelledError()])
+@pytest.mark.parametrize("escape", [SystemExit(3), asyncio.CancelledError(), BaseException()])
 async def test_no_exception_in_a_handler_stops_the_agent(memory, escape):
     async def handler(task):
         if task.text == "bad":
@@ -384,3 +384,13 @@ async def test_processes_that_share_a_callers_ledger_each_get_their_own_results(
     async with connect(agents=[agent_with("echo", echo)]) as a, connect() as b, connect() as c:
         asks = [bus.ask("echo", data=n) for n, bus in enumerate([a, b, c] * 20)]
         assert await asyncio.gather(*asks) == list(range(60))
+
+
+async def test_a_handler_that_is_cancelled_from_outside_fails_its_task(memory):
+    async def handler(task):
+        asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+        await forever()
+
+    async with connect(agents=[agent_with("worker", handler)]) as bus:
+        with pytest.raises(TaskFailed, match="CancelledError"):
+            await bus.ask("worker")

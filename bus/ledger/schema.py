@@ -81,8 +81,7 @@ MIGRATIONS = (
         asked_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
         PRIMARY KEY (root, id)
     );
-    CREATE INDEX members_state ON members (root, state, asked_at);
-    CREATE INDEX members_asking ON members (root, parent) WHERE state = 'waiting';
+    CREATE INDEX members_state ON members (root, state, parent, asked_at);
     CREATE INDEX members_expiry ON members (expires_at);
 
     CREATE TABLE scopes (

@@ -183,13 +183,17 @@ class Store:
 
     # Trees
 
-    def members(self, root: str, state: str, limit: int = 10**9, skip: int = 0) -> list[MemberRow]:
-        where = "root = ? AND state = ? ORDER BY asked_at LIMIT ? OFFSET ?"
-        return self._select(MemberRow, where, root, state, limit, skip)
+    def open_members(self, root: str) -> list[MemberRow]:
+        return self._select(MemberRow, "root = ? AND state = 'open'", root)
 
-    def waiting_children(self, root: str, parent: str, limit: int = 10**9) -> list[MemberRow]:
-        where = "root = ? AND parent = ? AND state = 'waiting' LIMIT ?"
-        return self._select(MemberRow, where, root, parent, limit)
+    def waiting_parents(self, root: str) -> list[str]:
+        """The one that has waited longest comes first."""
+        sql = "SELECT parent FROM members WHERE root = ? AND state = 'waiting' GROUP BY parent"
+        return [parent for (parent,) in self._read(f"{sql} ORDER BY min(asked_at)", (root,))]
+
+    def first_waiting_child(self, root: str, parent: str) -> MemberRow | None:
+        where = "root = ? AND state = 'waiting' AND parent = ? ORDER BY asked_at LIMIT 1"
+        return next(iter(self._select(MemberRow, where, root, parent)), None)
 
     # The outbox
 
@@ -200,8 +204,9 @@ class Store:
     def postpone(self, row_id: str, due: float) -> None:
         self._write("UPDATE outbox SET due = ? WHERE id = ?", due, row_id)
 
-    def has_mail(self, owner: str) -> bool:
-        return bool(self._one("SELECT 1 FROM outbox WHERE owner = ? LIMIT 1", owner))
+    def has_mail(self, owner: str, due_after: float = -1) -> bool:
+        sql = "SELECT 1 FROM outbox WHERE owner = ? AND due > ? LIMIT 1"
+        return bool(self._one(sql, owner, due_after))
 
     def adopt_mail(self, owner: str) -> None:
         if self._one("SELECT 1 FROM outbox WHERE owner IS NULL LIMIT 1"):

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from bus.background import unwatched
@@ -20,16 +20,22 @@ from bus.transactions.tx import Tx
 from bus.wire.codec import digest
 
 T = TypeVar("T")
+THREADED_STEPS = 64  # At once, in one task.
 
 
 @dataclass
 class Step:
     """A step that is running. It counts as running unless something in it awaits the bus."""
 
+    name: str
     memo: str
     outer: "Step | None"
     waits: int = 0
     ended: bool = False
+    claims: set[str] = field(default_factory=set)  # The steps and prompts within it.
+
+    def __str__(self) -> str:
+        return f"step {self.name!r}"
 
 
 current_attempt: ContextVar["Attempt | None"] = ContextVar("bus_attempt", default=None)
@@ -48,6 +54,7 @@ class Attempt:
         self.loop = asyncio.get_running_loop()
         self.past = Past({}, [], [])
         self.occupant = Occupant(places, row.company, bool(row.running), self._note_running)
+        self.threads = asyncio.Semaphore(THREADED_STEPS)
         self.stopped = False
         self.claimed: set[str] = set()  # The steps, prompts and children met in this run.
         self._counts: Counter[str] = Counter()
@@ -77,6 +84,17 @@ class Attempt:
                 if task is not asyncio.current_task():
                     task.cancel()
 
+    def claim(self, name: str) -> bool:
+        """False if this run has met that step or prompt already."""
+        if name in self.claimed:
+            return False
+        self.claimed.add(name)
+        step = current_step.get()
+        while step:
+            step.claims.add(name)
+            step = step.outer
+        return True
+
     def identify(self, kind: str, *content: object) -> str:
         """Name something by what it is, where it stands and how many like it came before."""
         step = current_step.get()
@@ -99,8 +117,7 @@ class Attempt:
                 del self._busy[task]
 
     @contextlib.asynccontextmanager
-    async def stepping(self, memo: str) -> AsyncIterator[None]:
-        step = Step(memo, current_step.get())
+    async def stepping(self, step: Step) -> AsyncIterator[None]:
         with self.interruptible():
             token = current_step.set(step)
             self.occupant.steps += 1

@@ -70,6 +70,7 @@ class _Lineage:
     deadline: float
     detached: bool = False
     parent: str | None = None
+    parents_deadline: float = 0  # Until then a replay may ask for this child again.
 
 
 async def delegate_root(
@@ -143,6 +144,7 @@ async def delegate_child(
         ),
         detached=detached,
         parent=attempt.ref,
+        parents_deadline=attempt.deadline,
     )
     if options.get("context") is None:
         inherited = {"task_id": str(task_id), "phase": endpoint(target).phase}
@@ -288,7 +290,7 @@ async def _draft(
         created_at=now,
         deadline=terms.deadline.timestamp(),
         collected=int(bool(lineage.above) and not lineage.detached),
-        expires_at=lineage.deadline + seat.tuning.retention,
+        expires_at=max(lineage.deadline, lineage.parents_deadline) + seat.tuning.retention,
     )
     refusal: BusError | None = None
     if found is None:

@@ -56,7 +56,7 @@ class Handle:
     @blocking_in_threads
     async def result(self, *, returns: Any = None) -> Any:
         """What the handler returned, validated as `returns` if given; or raise what ended it."""
-        status = await self._until(lambda *_: False, as_first_seen=True)
+        status = await self._until(lambda *_: False)
         if error := status.error:
             raise error
         try:
@@ -129,8 +129,6 @@ class Handle:
         self,
         enough: Callable[[CallRow, Status], bool],
         timeout: float | None = None,
-        *,
-        as_first_seen: bool = False,
     ) -> Status:
         stop_at = math.inf if timeout is None else time.time() + timeout
         async with contextlib.AsyncExitStack() as stack:
@@ -138,7 +136,7 @@ class Handle:
             lent = False
             while True:
                 changed.clear()
-                row, status = await self._look(as_first_seen=as_first_seen)
+                row, status = await self._look(as_first_seen=True)
                 if status.done:
                     self._collect(row)
                 if status.done or enough(row, status) or time.time() >= stop_at:

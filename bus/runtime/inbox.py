@@ -61,7 +61,7 @@ class Inbox:
         self._participant = participant
         self._session = participant.session
         self._mailroom = mailroom
-        self._places = Places(agent.concurrency)
+        self._places = Places(agent.concurrency, self._session.suspects)
         self._consumers: list[Consumer] = []
         self._background = Background()
         self._copies: Queue | None = None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from functools import partial
 
+from bus.background import Background
 from bus.ledger.rows import CallRow
 from bus.runtime import threads
 from bus.runtime.agent import Handler
@@ -23,32 +24,42 @@ _AT_ONCE = 16
 async def hand_over_late_results(participant: Participant, handler: Handler, retry: Retry) -> None:
     # Whoever awaits a result, in any process, has collected it well within this time.
     head_start = max(participant.session.tuning.grace / 2, 0.5)
+    in_hand = Background()
 
-    def take(tx: Tx) -> list[tuple[CallRow, bytes]]:
-        rows = tx.store.uncollected(tx.now - head_start, _AT_ONCE)
+    def take(tx: Tx, limit: int) -> list[tuple[CallRow, bytes]]:
+        rows = tx.store.uncollected(tx.now - head_start, limit)
         for row in rows:
             tx.store.update(row, collector=tx.seat.process.id)
         return [(row, tx.store.body(row.id)) for row in rows]
 
-    async def hand_over(row: CallRow, body: bytes) -> None:
-        failure = None
-        try:
-            work = partial(threads.call, handler, status_of(row, body, given_up=False))
-            await retrying(retry, work, f"on_result for task {row.id}")
-        except Exception as error:
-            log.error("on_result failed for task %s", row.id, exc_info=error)
-            failure = describe(error)[0].message
+    try:
+        while True:
+            room = _AT_ONCE - len(in_hand)
+            late = await participant.transact(partial(take, limit=room)) if room else []
+            for row, body in late:
+                in_hand.spawn(_hand_over(participant, handler, retry, row, body))
+            await asyncio.sleep(0.01 if len(late) == room else head_start / 2)
+    finally:
+        await in_hand.cancel()
 
-        def collected(tx: Tx) -> None:
-            tx.store.mark_collected(row.id)
-            if failure:
-                parcel = parcel_for(stored(body), body, to_queue(tx.seat.mailbox))
-                tx.bury(parcel, "handler_failed", f"on_result: {failure}")
 
-        await participant.transact(collected)
+async def _hand_over(
+    participant: Participant, handler: Handler, retry: Retry, row: CallRow, body: bytes
+) -> None:
+    failure = None
+    try:
+        work = partial(threads.call, handler, status_of(row, body, given_up=False))
+        await retrying(retry, work, f"on_result for task {row.id}")
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if threads.is_cancellation(error):
+            raise
+        log.error("on_result failed for task %s", row.id, exc_info=error)
+        failure = describe(error)[0].message
 
-    while True:
-        late = await participant.transact(take)
-        await asyncio.gather(*(hand_over(*result) for result in late))
-        if not late:
-            await asyncio.sleep(head_start / 2)
+    def collected(tx: Tx) -> None:
+        tx.store.mark_collected(row.id)
+        if failure:
+            parcel = parcel_for(stored(body), body, to_queue(tx.seat.mailbox))
+            tx.bury(parcel, "handler_failed", f"on_result: {failure}")
+
+    await participant.transact(collected)

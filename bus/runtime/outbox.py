@@ -40,6 +40,7 @@ class Outbox:
         self._events: list[tuple[str, Parcel]] = []
         self._events_bytes = 0
         self._watchers: dict[str, asyncio.Future[None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
         self._backlog = False
         self._stumbled = False
         self._sending = False
@@ -151,7 +152,7 @@ class Outbox:
                 rows.append(row)
                 room -= len(row.body)
         more = len(rows) < len(fresh) or len(due) == MAX_HELD
-        postponed = not due and tx.store.has_mail(me)
+        postponed = tx.store.has_mail(me, due_after=tx.now)
 
         def hold() -> None:
             self._backlog = more
@@ -195,7 +196,11 @@ class Outbox:
         tx.after(self._look_again_soon)
 
     def _look_again_soon(self) -> None:
-        asyncio.get_running_loop().call_later(_RETRY_REFUSED * 1.05, self.look_again)
+        def ring() -> None:
+            self._timer = None
+            self.look_again()
+
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_RETRY_REFUSED, ring)
 
     def _let_go(self, tickets: Tickets) -> None:
         for ticket in tickets:

@@ -8,15 +8,30 @@ from contextlib import asynccontextmanager
 Company = int | None  # A suspect of crashes runs among at most this many.
 
 
+class Suspects:
+    """The suspects that are running, of any agent: a crash takes the whole process with it."""
+
+    def __init__(self) -> None:
+        self.running: list[int] = []
+        self.on_cleared: list[Callable[[], None]] = []
+
+    def admits(self, company: Company) -> bool:
+        return company is None or len(self.running) < min([company, *self.running])
+
+
 class Places:
     """First come, first served among those who wait; `try_take` goes after all of them."""
 
-    def __init__(self, size: int, on_free: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, size: int, everywhere: Suspects, on_free: Callable[[], None] = lambda: None
+    ) -> None:
         self.size = size
         self.taken = 0
         self._suspects: list[int] = []
         self._queue: deque[tuple[Company, Callable[[], bool]]] = deque()
         self._on_free = on_free
+        self._everywhere = everywhere
+        everywhere.on_cleared.append(self._grant)
 
     @property
     def free(self) -> int:
@@ -41,6 +56,9 @@ class Places:
         """A suspect no longer limits the others."""
         if company:
             self._suspects.remove(company)
+            self._everywhere.running.remove(company)
+            for grant in self._everywhere.on_cleared:
+                grant()
         self._grant()
 
     @asynccontextmanager
@@ -65,12 +83,15 @@ class Places:
     def _grant(self) -> None:
         while self._queue:
             company, grant = self._queue[0]
-            if self.taken >= min([self.size, company or self.size, *self._suspects]):
+            crowded = self.taken >= min([self.size, company or self.size, *self._suspects])
+            if crowded or not self._everywhere.admits(company):
                 return
             self._queue.popleft()
             if grant():
                 self.taken += 1
-                self._suspects += [company] if company else []
+                if company:
+                    self._suspects.append(company)
+                    self._everywhere.running.append(company)
         if self.free:
             self._on_free()
 

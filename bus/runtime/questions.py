@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -28,9 +29,8 @@ async def ask(
             code="no_person",
         )
     prompt, asked = _prompt(attempt, text, buttons, key)
-    if str(prompt.id) in attempt.claimed:
+    if not attempt.claim(str(prompt.id)):
         raise Conflict("this question is asked twice in one task; give each a key= of its own")
-    attempt.claimed.add(str(prompt.id))
     with attempt.participant.session.signals.watch(str(prompt.id)) as changed:
         question = await attempt.commit(
             lambda tx, row: prompts.ask(tx, row, prompt, asked, timeout)
@@ -39,6 +39,9 @@ async def ask(
             raise Conflict(f"the key {key!r} was recorded for another question; use a new key")
         if not prompts.is_settled(question):
             question = await _wait(attempt, prompt, question, changed)
+    if question.get("closed") == "abandoned":  # Replay the handler's own way of giving up, too.
+        async with attempt.waiting():
+            await asyncio.Event().wait()
     if "answer" not in question:
         raise DeadlineExceeded("nobody answered the question in time", code="prompt_timeout")
     return question["answer"]
@@ -47,21 +50,23 @@ async def ask(
 async def _wait(
     attempt: Attempt, prompt: Prompt, question: Question, changed: asyncio.Event
 ) -> Question:
-    def close() -> asyncio.Future[Question]:
-        return attempt.submit(lambda tx, row: prompts.close(tx, row, prompt.id, {"closed": True}))
+    def close(why: Literal["timeout", "abandoned"]) -> None:
+        unwatched(
+            attempt.submit(lambda tx, row: prompts.close(tx, row, prompt.id, {"closed": why}))
+        )
 
     until = question.get("until")
     try:
         async with attempt.waiting():
             while not prompts.is_settled(question):
                 if not await happens(changed, None if until is None else until - time.time()):
-                    unwatched(close())
+                    close("timeout")
                 changed.clear()
                 found = await attempt.commit(lambda tx, row: prompts.read(tx, row, prompt.id))
                 question = found or question
     except asyncio.CancelledError:
         if not attempt.stopped:  # The handler itself gave up on it.
-            unwatched(close())
+            close("abandoned")
         raise
     return question
 

@@ -18,6 +18,7 @@ from bus.runtime.participant import Participant
 from bus.runtime.places import Places
 from bus.runtime.task import Task
 from bus.transactions import callee, recovery, reports
+from bus.transactions.attempts import Fenced
 from bus.transactions.tx import Tx
 from bus.transport.base import Delivery
 from bus.wire import codec
@@ -38,9 +39,8 @@ class Runner:
         self._participant = participant
         self._session = participant.session
         self.on_room: Callable[[], None] = lambda: None
-        self.places = Places(agent.concurrency, lambda: self.on_room())
+        self.places = Places(agent.concurrency, self._session.suspects, lambda: self.on_room())
         self._attempts: set[Attempt] = set()
-        self._thread_limit = asyncio.Semaphore(max(64, 4 * agent.concurrency))
         self._orphans_seen = asyncio.Event()
         self._more_orphans = False
         self._handlers = Background()
@@ -137,7 +137,7 @@ class Runner:
                 timers.append(attempt.loop.call_later(ANNOUNCE_AFTER, _announce, attempt))
                 ending = await self._outcome(attempt)
             if not attempt.stopped:
-                unwatched(attempt.submit(lambda tx, row: callee.finish(tx, row, ending)))
+                _finish(attempt, ending)
         except asyncio.CancelledError:
             if not attempt.stopped:
                 raise
@@ -158,19 +158,27 @@ class Runner:
             function, arguments = self._handler(attempt.work)
         except Refused as refusal:  # After a redeployment, part of it may have run already.
             return stopped(State.REJECTED if attempt.number == 1 else State.FAILED, refusal, *place)
-        task = Task(attempt, self._thread_limit)
+        task = Task(attempt)
         try:
             value = await threads.call(function, task, *arguments)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if attempt.stopped or threads.is_cancellation(error):
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            if attempt.stopped:
                 raise asyncio.CancelledError from None
+            if threads.is_cancellation(error):
+                # If the whole loop is being cancelled, the ledger is too, and never stores this.
+                log.warning("the handler of task %s was cancelled, and not by the bus", task.id)
+                return Ending(State.FAILED, errors=as_failed(error, *place))
             if _shares_deadline(error, attempt):
                 return deadline_passed(*place)
             log.error("task %s of %s failed", task.id, self._agent.name, exc_info=error)
             return Ending(State.FAILED, errors=as_failed(error, *place))
         _warn_of_unclaimed(attempt)
         try:
-            if isinstance(value, Output) and value.metrics.tokens_consumed:
+            # A child's output, passed on, has been counted already.
+            own = isinstance(value, Output) and str(value.run_id) not in attempt.claimed
+            if own and value.metrics.tokens_consumed:
                 task.report_usage(value.metrics.tokens_consumed)
             return returned(value, *place)
         except InvalidMessage as error:
@@ -193,9 +201,20 @@ class Runner:
             raise Refused(f"the task's data is not valid: {why}", code="invalid_data") from None
 
     def _time_up(self, attempt: Attempt) -> None:
-        ending = deadline_passed(self._agent.name, str(attempt.work.id))
-        ended = unwatched(attempt.submit(lambda tx, row: callee.finish(tx, row, ending)))
-        ended.add_done_callback(lambda _: attempt.stop())
+        _finish(attempt, deadline_passed(self._agent.name, str(attempt.work.id)))
+        attempt.stop()  # Commits go in order, so nothing that it does now can get ahead of that.
+
+
+def _finish(attempt: Attempt, ending: Ending, *, last_resort: bool = False) -> None:
+    def check(stored: asyncio.Future[None]) -> None:
+        error = stored.exception()
+        if error and not isinstance(error, Fenced | Unreachable):
+            log.error("cannot store the result of task %s", attempt.work.id, exc_info=error)
+            if not last_resort:
+                errors = as_failed(error, attempt.participant.name, attempt.work.id)
+                _finish(attempt, Ending(State.FAILED, errors=errors), last_resort=True)
+
+    attempt.submit(lambda tx, row: callee.finish(tx, row, ending)).add_done_callback(check)
 
 
 def _announce(attempt: Attempt) -> None:

@@ -11,6 +11,7 @@ from bus.background import Background
 from bus.errors import InvalidMessage, Unreachable
 from bus.ledger.committer import Committer
 from bus.runtime.directory import Directory
+from bus.runtime.places import Suspects
 from bus.runtime.post import Post
 from bus.runtime.signals import Signals
 from bus.settings import Settings
@@ -37,6 +38,7 @@ class Session:
         self.queue = self.topology.process_queue(self.process)
         self.background = Background()
         self.signals = Signals()
+        self.suspects = Suspects()
         self.transport = transport_for(settings, self.topology)
         self.post = Post(self.transport, self.topology, self.tuning, self.background)
         self.directory = Directory(self.transport, self.post, self.topology, self.tuning)

@@ -1,96 +1,103 @@
 """Steps: costly work that is recorded, and so not done again after a crash."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from dataclasses import dataclass
 from typing import Any
 
 from bus.errors import BusError, Conflict, DeadlineExceeded, InvalidMessage
 from bus.rules.admission import capped
 from bus.runtime import recorded, threads
-from bus.runtime.attempt import Attempt
+from bus.runtime.attempt import Attempt, Step, current_step
 from bus.runtime.retry import Retry, retrying
 from bus.transactions import attempts
 from bus.wire.codec import check_limits, clip, digest
+from bus.wire.context import Failure
 from bus.wire.failures import revive
 
 
-async def run_step(
-    attempt: Attempt,
-    thread_limit: asyncio.Semaphore,
-    name: str,
-    function: recorded.Function,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    retry: Retry,
-    timeout: float | None,
-) -> Any:
+@dataclass(frozen=True)
+class Call:
+    function: recorded.Function
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    timeout: float | None
+
+
+class _OutOfTokens(BaseException):
+    """Not an Exception, so that it is neither retried nor recorded as the step's own failure."""
+
+    def __init__(self, refusal: Failure) -> None:
+        self.refusal = refusal
+
+
+async def run_step(attempt: Attempt, name: str, call: Call, retry: Retry) -> Any:
+    function = call.function
     if not isinstance(name, str) or not callable(function):
         if asyncio.iscoroutine(function):
             function.close()
         usage = 'task.step("name", function, *arguments)'
         raise InvalidMessage(f"a step takes a name and a function, not its result: {usage}")
-    memo, arguments = f"step:{digest(name)}", digest(*args, *sum(sorted(kwargs.items()), ()))
-    label = f"step {clip(name, 80)!r}"
-    if memo in attempt.claimed:
-        raise Conflict(f"{label} is used twice in one task; give each a name of its own")
-    attempt.claimed.add(memo)
-    if body := attempt.past.memos.get(memo):
+    step = Step(clip(name, 200), f"step:{digest(name)}", current_step.get())
+    arguments = digest(*call.args, *sum(sorted(call.kwargs.items()), ()))
+    if not attempt.claim(step.memo):
+        raise Conflict(f"{step} is used twice in one task; give each a name of its own")
+    if body := attempt.past.memos.get(step.memo):
         if recorded.arguments_in(body) != arguments:
             raise Conflict(
-                f"{label} was recorded with other arguments; compute those inside a step, "
+                f"{step} was recorded with other arguments; compute those inside a step, "
                 "so that they are the same on every run, or rename this step"
             )
         return recorded.replay(function, body)
-
-    async def once() -> Any:
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                if threads.is_async(function):
-                    return await function(*args, **kwargs)
-                async with thread_limit:
-                    return await threads.call(function, *args, **kwargs)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            why = f"{label} took longer than its timeout of {timeout:g} s"
-            raise DeadlineExceeded(why, code="step_timeout") from None
-
+    # A nested step shares its outer one's turn, which would otherwise wait for it for ever.
+    threaded = step.outer is None and not threads.is_async(function)
     try:
-        async with attempt.stepping(memo):
-            await _check_tokens(attempt)
-            body, error = await _outcome(
-                attempt, label, function, arguments, lambda: retrying(retry, once, label)
+        async with (
+            attempt.threads if threaded else contextlib.nullcontext(),
+            attempt.stepping(step),
+        ):
+            body, error = await _outcome(attempt, step, call, retry, arguments)
+            await attempt.commit(
+                lambda tx, row: attempts.record_step(tx, row, step.memo, name, body)
             )
-            await attempt.commit(lambda tx, row: attempts.record_step(tx, row, memo, name, body))
     except asyncio.CancelledError:
-        attempt.claimed.discard(memo)  # The handler's own timeout may try it again.
+        attempt.claimed -= {step.memo, *step.claims}  # The handler's own timeout may try it again.
         raise
+    except _OutOfTokens as spent:
+        raise revive([spent.refusal]) from None
+    if step.outer:  # A retry of the outer step will come by here again.
+        attempt.past.memos[step.memo] = body
     attempt.occupant.cleared()
     return recorded.replay(function, body, error)
 
 
-async def _check_tokens(attempt: Attempt) -> None:
+async def _once(attempt: Attempt, step: Step, call: Call) -> Any:
+    attempt.claimed -= step.claims
     chain = attempt.work.chain
     if capped(chain, "tokens") and (
         refusal := await attempt.commit(lambda tx, row: attempts.step_refusal(tx, row, chain))
     ):
-        raise revive([refusal])
+        raise _OutOfTokens(refusal)
+    try:
+        async with asyncio.timeout(call.timeout) as limit:
+            return await threads.call(call.function, *call.args, **call.kwargs)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        why = f"{step} took longer than its timeout of {call.timeout:g} s"
+        raise DeadlineExceeded(why, code="step_timeout") from None
 
 
 async def _outcome(
-    attempt: Attempt,
-    label: str,
-    function: recorded.Function,
-    arguments: str,
-    run: Callable[[], Awaitable[Any]],
+    attempt: Attempt, step: Step, call: Call, retry: Retry, arguments: str
 ) -> tuple[bytes, Exception | None]:
     try:
-        value = await run()
+        value = await retrying(retry, lambda: _once(attempt, step, call), str(step))
         try:
-            body = recorded.record_value(function, value, arguments)
+            body = recorded.record_value(call.function, value, arguments)
             check_limits(body, attempt.participant.seat.tuning.message_bytes, len(body))
         except BusError as error:
-            raise InvalidMessage(f"{label}: {error.message}", code=error.code) from None
+            raise InvalidMessage(f"{step}: {error.message}", code=error.code) from None
     except Exception as error:
         place = attempt.participant.name, str(attempt.work.id)
         return recorded.record_failure(error, arguments, *place), error

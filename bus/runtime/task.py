@@ -17,7 +17,7 @@ from bus.runtime.attempt import Attempt, current_step, quietly
 from bus.runtime.delegation import ChildOptions, When, delegate_child, moment
 from bus.runtime.handle import Handle
 from bus.runtime.retry import ONCE, Retry
-from bus.runtime.steps import run_step
+from bus.runtime.steps import Call, run_step
 from bus.runtime.threads import blocking_in_threads, running_loop
 from bus.transactions import attempts, reports
 from bus.transactions.tx import Tx
@@ -48,7 +48,7 @@ class Task:
     In a plain `def` handler or step, call the methods without `await`.
     """
 
-    def __init__(self, attempt: Attempt, thread_limit: asyncio.Semaphore) -> None:
+    def __init__(self, attempt: Attempt) -> None:
         work = attempt.work
         self.id: str = str(work.id)
         self.text: str = work.request.command
@@ -60,7 +60,6 @@ class Task:
         self.requester: str | None = work.requester
         self.trace_id: str = work.trace
         self._attempt = attempt
-        self._thread_limit = thread_limit
         self._reported = Counter(attempt.past.progress)
         self._loose_tokens = 0
         self._unstored = 0
@@ -125,9 +124,7 @@ class Task:
     ) -> Any:
         """Call `function` and record what it returns or raises. `name` is unique in the task."""
         retry = Retry(attempts=retry) if isinstance(retry, int) else retry
-        return await run_step(
-            self._attempt, self._thread_limit, name, function, args, kwargs, retry, timeout
-        )
+        return await run_step(self._attempt, name, Call(function, args, kwargs, timeout), retry)
 
     @blocking_in_threads
     async def delegate(
@@ -217,11 +214,12 @@ class Task:
         text = str(text)
         if len(text) > MAX_PROGRESS:
             raise InvalidMessage(f"progress is at most {MAX_PROGRESS:,} characters; send less")
-        text = clip(text, MAX_PROGRESS)
-        repeated = self._reported[text] > 0  # An earlier run has sent this one.
+        step = current_step.get()
+        line = clip(text, MAX_PROGRESS), step.name if step else None
+        repeated = self._reported[line] > 0  # An earlier run has sent this one.
         if repeated:
-            self._reported[text] -= 1
-        return self._store(lambda tx, row: None if repeated else reports.report(tx, row, text))
+            self._reported[line] -= 1
+        return self._store(lambda tx, row: None if repeated else reports.report(tx, row, *line))
 
     def report_usage(self, tokens: int) -> Awaitable[None]:
         """Add tokens just spent. Works from any thread; awaiting it is optional."""

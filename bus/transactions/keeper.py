@@ -17,7 +17,6 @@ from bus.wire.notes import Exhausted, Verdict
 Chain = Sequence[Hop]
 _CHAIN = TypeAdapter(tuple[Hop, ...], config={"defer_build": True})
 _COUNTED = ("turns", "tokens", "open_tasks")
-_PAGE = 16
 
 
 def on_admit(tx: Tx, chain: Chain, until: float) -> None:
@@ -86,7 +85,7 @@ def _would_deadlock(tx: Tx, root: str, scope: UUID, asker: UUID) -> bool:
     tree |= {task: parent if parent in members else scope for task, parent in members.items()}
     if asker in tree.values():  # One of its children may yet end.
         return False
-    asking = {task for task in tree if tx.store.waiting_children(root, str(task), limit=1)}
+    asking = {task for task in tree if tx.store.first_waiting_child(root, str(task))}
     return is_stuck(tree, asking | {asker})
 
 
@@ -105,15 +104,15 @@ def _apply(
 
 
 def _let_in(tx: Tx, root: UUID) -> None:
-    """A place came free: judge those who wait, oldest first."""
-    passed = 0
-    while waiting := tx.store.members(str(root), "waiting", _PAGE, passed):
-        for member in waiting:
+    """A place came free. Siblings share every limit, so behind one that waits, all do."""
+    for parent in tx.store.waiting_parents(str(root)):
+        while member := tx.store.first_waiting_child(str(root), parent):
             chain = _chain_of(member)
             admission = _judge(tx, chain)
             if admission.full == root:
                 return
-            passed += admission.kind == "wait"
+            if admission.kind == "wait":
+                break
             _apply(tx, chain, member, admission, member.expires_at)
 
 
@@ -158,7 +157,7 @@ def _kept_until(tx: Tx, root: Hop, until: float) -> float:
 
 def _open_beneath(tx: Tx, root: str, scope: UUID) -> list[MemberRow]:
     task = str(scope)
-    return [m for m in tx.store.members(root, "open") if task in m.chain and m.id != task]
+    return [m for m in tx.store.open_members(root) if task in m.chain and m.id != task]
 
 
 def _chain_of(member: MemberRow) -> tuple[Hop, ...]:

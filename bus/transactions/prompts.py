@@ -1,6 +1,6 @@
 """Questions for a person: asked, answered, or closed unanswered."""
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 from uuid import UUID
 
 import orjson
@@ -24,7 +24,7 @@ class Question(TypedDict, total=False):
     asked: str
     until: float | None
     answer: str
-    closed: bool
+    closed: Literal["timeout", "abandoned"]
 
 
 def is_settled(question: Question) -> bool:

@@ -20,7 +20,7 @@ class Past:
 
     memos: dict[str, bytes]
     children: list[CallRow]
-    progress: list[str]
+    progress: list[tuple[str, str | None]]  # Each text, with its step.
 
 
 def reap(tx: Tx, dead: ProcessRow) -> bool:
@@ -88,7 +88,7 @@ def claim(tx: Tx, limit: int) -> tuple[list[tuple[TaskRow, bytes]], bool]:
 def resume(tx: Tx, row: TaskRow) -> Past:
     tx.store.update(row, running=1)
     updates = [Progress.model_validate_json(body) for _, body in tx.store.updates(row.ref, 0)]
-    texts = [update.text for update in updates if update.text is not None]
+    texts = [(update.text, update.step) for update in updates if update.text is not None]
     return Past(tx.store.memos(row.ref), tx.store.children(row.ref), texts)
 
 

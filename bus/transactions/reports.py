@@ -29,12 +29,12 @@ def write_prompts(prompts: Sequence[Prompt]) -> str:
 def announce(tx: Tx, row: TaskRow) -> None:
     """The first update. A task that ends at once never sends it."""
     if row.state == State.SUBMITTED:
-        _update(tx, row, None, ())
+        _update(tx, row, ())
 
 
-def report(tx: Tx, row: TaskRow, text: str) -> None:
+def report(tx: Tx, row: TaskRow, text: str, step: str | None) -> None:
     announce(tx, row)
-    _update(tx, row, text, read_prompts(row.prompts))
+    _update(tx, row, read_prompts(row.prompts), text, step)
     tx.event("progress", row.id, tx.seat.name, row.caller, text=text)
 
 
@@ -49,7 +49,7 @@ def show_prompts(tx: Tx, row: TaskRow, own: Sequence[Prompt]) -> None:
     prompts = (*own, *below)[: max(MAX_PROMPTS, len(own))]
     if prompts != read_prompts(row.prompts):
         announce(tx, row)
-        _update(tx, row, None, prompts)
+        _update(tx, row, prompts)
 
 
 def audience(tx: Tx, row: TaskRow, *, for_result: bool) -> set[Address]:
@@ -86,13 +86,21 @@ def repeat_updates(tx: Tx, row: TaskRow, address: Address, after: int) -> None:
         tx.post(tx.note(note, row.caller, row.id, row.expires_at), address)
 
 
-def _update(tx: Tx, row: TaskRow, text: str | None, prompts: Sequence[Prompt]) -> None:
+def _update(
+    tx: Tx,
+    row: TaskRow,
+    prompts: Sequence[Prompt],
+    text: str | None = None,
+    step: str | None = None,
+) -> None:
     state = State.INPUT_REQUIRED if prompts else State.WORKING
     if state != row.state:
         question = prompts[0].question if prompts else None
         tx.event(state, row.id, tx.seat.name, row.caller, attempt=row.attempt, text=question)
     tx.store.update(row, state=state.value, seq=row.seq + 1, prompts=write_prompts(prompts))
-    note = Progress(state=state, seq=row.seq, text=text, prompts=prompts, tokens=row.tokens)
+    note = Progress(
+        state=state, seq=row.seq, text=text, step=step, prompts=prompts, tokens=row.tokens
+    )
     tx.store.add_update(row.ref, row.seq, note.model_dump_json().encode())
     message = tx.note(note, row.caller, row.id, row.expires_at)
     for address in audience(tx, row, for_result=False):

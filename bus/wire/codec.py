@@ -124,8 +124,20 @@ def _levels(value: object) -> Iterator[list[object]]:
 
 def _model_as_json(value: object) -> Any:
     if isinstance(value, BaseModel):
-        return value.model_dump(mode="json", by_alias=True)
+        return _sets_sorted(value.model_dump(mode="json", by_alias=True), value.model_dump())
     raise TypeError
+
+
+def _sets_sorted(as_json: Any, original: object) -> Any:
+    """A set's order differs between processes, and ids derive from this JSON."""
+    if isinstance(as_json, list) and isinstance(original, set | frozenset):
+        return sorted(as_json, key=repr)
+    if isinstance(as_json, list) and isinstance(original, list | tuple):
+        return [*map(_sets_sorted, as_json, original), *as_json[len(original) :]]
+    if isinstance(as_json, dict) and isinstance(original, dict) and len(as_json) == len(original):
+        values = map(_sets_sorted, as_json.values(), original.values())
+        return dict(zip(as_json, values, strict=True))
+    return as_json
 
 
 def _model_or_nothing(value: object) -> Any:

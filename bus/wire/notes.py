@@ -54,6 +54,7 @@ class Progress(_Note):
     state: Literal[State.SUBMITTED, State.WORKING, State.INPUT_REQUIRED]
     seq: Count
     text: str | None = None
+    step: str | None = None  # The one in which the text was reported.
     prompts: tuple[Prompt, ...] = ()
     tokens: Count = 0
 
