@@ -38,7 +38,7 @@ async def asking(team, text, questions=1):
 
 async def test_text_from_stdin_comes_back_unaltered(team):
     ran = await bus("ask", "skill:echo", "-", stdin=HOSTILE.encode())
-    assert (ran.code, ran.out, ran.err) == (0, HOSTILE, "")
+    assert (ran.code, ran.out, ran.err) == (0, HOSTILE + "\n", "")
 
 
 async def test_data_in_and_json_out(team):
@@ -82,8 +82,8 @@ async def test_detach_then_collect_from_another_ledger(team, journal, tmp_path):
     assert await detached("worker", "hold job", "--key", "k", "--as", "me") == task_id
     assert "still working" in (await bus("result", task_id, "--timeout", "0.1")).failed(124)
     journal.release("job")
-    assert (await bus("result", task_id, "--ledger", tmp_path / "far")).succeeded() == "job"
-    assert (await bus("result", task_id, "--as", "me", "--timeout", "0")).succeeded() == "job"
+    assert (await bus("result", task_id, "--ledger", tmp_path / "far")).succeeded() == "job\n"
+    assert (await bus("result", task_id, "--as", "me", "--timeout", "0")).succeeded() == "job\n"
     assert journal.lines() == ["began job", "ended job"]
 
 
@@ -91,7 +91,7 @@ async def test_says_once_that_the_agent_is_offline(offline, spawn):
     process = await spawn("-m", "bus", "ask", "worker", "late").says("worker is offline")
     async with connect(agents=[worker]):
         assert await process.exit_code() == 0
-    assert (process.stdout, process.stderr.count("\n")) == ("late", 1)
+    assert (process.stdout, process.stderr.count("\n")) == ("late\n", 1)
 
 
 async def test_says_once_that_the_agent_is_full(team, journal, spawn):
@@ -100,7 +100,7 @@ async def test_says_once_that_the_agent_is_full(team, journal, spawn):
     process = await spawn("-m", "bus", "ask", "one-by-one", "next").says("one-by-one is full")
     journal.release("job")
     assert await process.exit_code() == 0
-    assert (process.stdout, process.stderr.count("\n")) == ("next", 1)
+    assert (process.stdout, process.stderr.count("\n")) == ("next\n", 1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
@@ -115,7 +115,7 @@ async def test_a_signal_leaves_the_task_running(team, journal, spawn, monkeypatc
     collect, stop = line.split("`")[1::2]
     assert stop == collect.replace("result", "cancel")
     journal.release("job")
-    assert (await bus(*shlex.split(collect)[1:])).succeeded() == "job"
+    assert (await bus(*shlex.split(collect)[1:])).succeeded() == "job\n"
 
 
 async def test_cancel(team, journal):
@@ -143,7 +143,7 @@ async def test_without_a_terminal_it_says_how_to_answer_and_waits(team, spawn, t
     assert "not one of the buttons" in (await bus("answer", task_id, "maybe")).failed()
     far = "--ledger", tmp_path / "far"
     (await bus("answer", task_id, "drop IT", "--prompt", prompt_id, *far)).succeeded()
-    assert (await process.exit_code(), process.stdout) == (0, "chose n")
+    assert (await process.exit_code(), process.stdout) == (0, "chose n\n")
     assert process.stderr.count("\n") == 2
     assert "no open question: it is completed" in (await bus("answer", task_id, "y")).failed()
 

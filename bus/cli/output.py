@@ -33,11 +33,8 @@ def say(line: str) -> None:
 
 
 def write_text(text: str) -> None:
-    """A file or a pipe gets exactly this text; a terminal gets harmless, whole lines."""
-    if sys.stdout.isatty():
-        write(harmless(text).removesuffix("\n") + "\n")
-    else:
-        write(text)
+    """Whole lines: as they are for a file or a pipe, and harmless for a terminal."""
+    write((harmless(text) if sys.stdout.isatty() else text).removesuffix("\n") + "\n")
 
 
 def write_json(value: object) -> None:
