@@ -73,7 +73,6 @@ class Team:
             admitted=int(not above),
             counted=int(bool(capped(above, "open_tasks"))),
             state="submitted",
-            created_at=NOW,
             deadline=DEADLINE.timestamp(),
             expires_at=DEADLINE.timestamp(),
         )

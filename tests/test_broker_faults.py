@@ -17,7 +17,6 @@ from support import PROGRAMS, amqp, dead_letters, eventually, queue_state
 from test_messages import listener, values
 
 WORKER = PROGRAMS / "message_agent.py"
-SAVE_NEW_QUEUES = "[dets:sync(Table) || Table <- dets:all()]."
 
 
 def ctl(broker, *arguments):
@@ -36,7 +35,6 @@ async def test_an_agent_outlives_a_killed_broker_and_a_failed_send_stays_unsent(
 ):
     worker = await spawn(WORKER).says("serving")
     async with connect() as bus:
-        await ctl(fragile_broker, "eval", SAVE_NEW_QUEUES)
         await asyncio.to_thread(fragile_broker.kill)
         await eventually(lambda: "lost the broker connection (publishing)" in caplog.text)
         began = time.monotonic()

@@ -8,7 +8,8 @@ import aio_pika
 import pytest
 
 from bus import TaskFailed, Tuning, connect
-from support import PROGRAMS, amqp, dead_letters, eventually, queue_state
+from bus.testing import PrivateBroker
+from support import PROGRAMS, agent_with, amqp, dead_letters, eventually, queue_state
 
 ANSWER = ["plan", ["researcher 1", "researcher 2"], ["writer 1", "writer 2"]]
 STEPS = ["plan", "researcher 1", "researcher 2", "writer 1", "writer 2"]
@@ -237,3 +238,16 @@ async def test_suspects_of_different_agents_in_one_process_run_apart(rabbitmq, s
         assert runs() == 5
         journal.release("job", "researcher 1")
         assert [(await handle.wait()).state for handle in handles] == ["completed"] * 2
+
+
+async def test_a_new_broker_killed_right_after_the_first_task_keeps_it(tmp_path):
+    agent = agent_with("worker", lambda task: "done")
+    with PrivateBroker(tmp_path / "broker") as broker:
+        async with connect(broker.url, ledger=tmp_path) as bus:
+            async with connect(broker.url, ledger=tmp_path, agents=[agent]):
+                pass
+            handle = await bus.delegate("worker")
+            broker.kill()
+            await asyncio.to_thread(broker.start)
+            async with connect(broker.url, ledger=tmp_path, agents=[agent]):
+                assert await asyncio.wait_for(handle.result(), 60) == "done"

@@ -62,8 +62,9 @@ async def test_the_readmes_team_answers_the_command_and_the_program(
 
 
 def test_the_protocols_samples_are_valid():
-    envelope, card = blocks(ROOT / "docs/protocol.md", "json")
+    envelope, response, card = blocks(ROOT / "docs/protocol.md", "json")
     assert json.loads(AgentMessage.from_json(envelope).to_json()) == json.loads(envelope)
+    assert AgentMessage.from_json(response).correlation_id == AgentMessage.from_json(envelope).id
     assert json.loads(Card.model_validate_json(card).model_dump_json()) == json.loads(card)
 
 

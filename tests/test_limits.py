@@ -426,3 +426,14 @@ async def test_a_childs_output_that_is_passed_on_counts_once(memory):
     model = agent_with("model", lambda task: Output.new("text", metrics=spent))
     async with connect(agents=[agent_with("lead", pass_on), model]) as bus:
         assert (await (await bus.delegate("lead")).wait()).tokens == 100
+
+
+async def test_the_root_learns_that_an_agent_below_is_offline(memory):
+    async with connect(agents=[agent_with("away", lambda task: None)]):
+        pass
+    async with connect(agents=[agent_with("lead", fans_out_to("away", 3))]) as bus:
+        handle = await bus.delegate("lead", deadline=1)
+        (text,) = [update.text async for update in handle.updates() if update.text]
+        with pytest.raises(DeadlineExceeded, match="while it waited for away"):
+            await handle.result()
+    assert text.startswith("away is offline")

@@ -125,3 +125,13 @@ async def test_a_late_result_whose_handler_fails_is_a_dead_letter(memory):
         await agent.bus.delegate("worker")
         (letter,) = await dead_letters(bus, 1)
     assert (letter.reason, b"precious" in letter.body) == ("handler_failed", True)
+
+
+async def test_whoever_only_awaits_the_result_is_told_of_the_question(memory, caplog):
+    async with connect(agents=chain_to(lambda task: task.prompt("Publish?"))) as bus:
+        handle = await bus.delegate("top")
+        result = asyncio.ensure_future(handle.result())
+        await eventually(lambda: f"bus answer {handle.id}" in caplog.text)
+        await handle.answer((await handle.status()).prompts[0].id, "yes")
+        assert await result == "yes"
+    assert caplog.text.count("asker asks 'Publish?'") == 1

@@ -120,10 +120,12 @@ async def test_a_bare_ttl_limits_only_acceptance(client):
     async with connect(agents=[agent_with("worker", work)]) as bus:
         queue, receive = await client.listen()
         stale = (datetime.now(UTC) - timedelta(hours=1)).isoformat()
-        await client.send("worker.tasks", request("old", timestamp=stale), reply_to=queue)
+        old = request("old", timestamp=stale)
+        await client.send("worker.tasks", old, reply_to=queue)
         await client.send("worker.tasks", request("x", ttl=1.4), reply_to=queue)
         assert result_in(await receive())["output"]["stdout"] == "finished"
-        assert [letter.reason for letter in await dead_letters(bus, 1)] == ["expired"]
+        (letter,) = await dead_letters(bus, 1)
+    assert (letter.reason, letter.message_id) == ("expired", old["id"])
 
 
 @pytest.mark.parametrize("overtakes", [False, True])
@@ -302,3 +304,11 @@ async def test_an_agent_that_sends_a_bare_request_gets_the_result_as_a_message(a
         await boss.bus.send(sent)
         (reply,) = await eventually(lambda: replies)
     assert (reply.correlation_id, reply.value.output.stdout) == (sent.id, "hello")
+
+
+async def test_a_bare_request_may_have_the_longest_ttl(client):
+    async with connect(agents=[agent_with("worker", lambda task: "done")]):
+        queue, receive = await client.listen()
+        sent = request("x", ttl={"secs": 2**64 - 1, "nanos": 0})
+        await client.send("worker.tasks", sent, reply_to=queue)
+        assert result_in(await receive())["output"]["stdout"] == "done"

@@ -152,6 +152,7 @@ async def test_a_result_that_cannot_travel_fails_the_task(any_broker, result, wo
         {"deadline": "soon"},
         {"key": ""},
         {"budget": 5},
+        {"origin": {"person": "x"}},
     ],
     ids=lambda arguments: next(iter(arguments)),
 )

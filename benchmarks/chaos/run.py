@@ -19,8 +19,6 @@ from bus.testing import PrivateBroker
 
 _REPOSITORY = Path(__file__).parents[2]
 _START_SECONDS = 120
-# RabbitMQ saves a new queue's name up to half a second late; see docs/testing.md.
-_SAVE_QUEUE_NAMES = "[dets:sync(Table) || Table <- dets:all()]."
 
 
 class Stalled(Exception):
@@ -68,8 +66,6 @@ class Run:
             for name in self._plan.processes:
                 self._start(name)
             await self._until(lambda: not self._down)
-            if any(kill.victim == BROKER for kill in self._plan.kills):
-                await asyncio.to_thread(self._broker.ctl, "eval", _SAVE_QUEUE_NAMES)
             await self._strike_by_the_plan()
             await self._until(lambda: CALLER in self._seen["done"])
             await self._settle()

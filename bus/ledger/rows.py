@@ -72,7 +72,6 @@ class CallRow(Row):
     prompts: str = "[]"
     answered: str = "[]"
     tokens: int = 0
-    created_at: float
     deadline: float
     canceled_at: float | None = None
     cancel_reason: str | None = None

@@ -161,8 +161,8 @@ class Store:
     def asking_children(self, parent: str) -> list[CallRow]:
         return self._select(CallRow, "parent = ? AND prompts <> '[]' ORDER BY id", parent)
 
-    def open_calls(self, since: float = 0) -> list[CallRow]:
-        return self._select(CallRow, "ended_at IS NULL AND created_at >= ?", since)
+    def open_calls(self) -> list[CallRow]:
+        return self._select(CallRow, "ended_at IS NULL")
 
     def calls_before_epoch(self, agent: str, epoch: int) -> list[CallRow]:
         return self._select(CallRow, "ended_at IS NULL AND agent = ? AND epoch < ?", agent, epoch)

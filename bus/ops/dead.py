@@ -2,10 +2,13 @@
 
 import asyncio
 import math
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
+from uuid import UUID
+
+import orjson
 
 from bus.background import happens
 from bus.runtime.connection import Bus, session_of
@@ -90,6 +93,13 @@ def _letter(parcel: Parcel) -> DeadLetter:
         exchange=str(headers.get("bus-exchange", "")),
         key=str(headers.get("bus-key", "")),
         at=at if isinstance(at, datetime) else None,
-        message_id=parcel.message_id,
+        message_id=_envelope_id(parcel.body) or parcel.message_id,
         body=parcel.body,
     )
+
+
+def _envelope_id(body: bytes) -> str | None:
+    """The AMQP property is optional, and the client library makes one up where it is missing."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        return str(UUID(orjson.loads(body)["id"]))
+    return None

@@ -20,7 +20,7 @@ from bus.runtime.attempt import Attempt, current_step
 from bus.runtime.handle import Handle, admitted, waiting_note
 from bus.runtime.participant import Participant
 from bus.runtime.session import Session
-from bus.transactions import attempts, caller
+from bus.transactions import attempts, caller, reports
 from bus.transactions.caller import Draft
 from bus.transactions.tx import Tx
 from bus.transport.base import Unroutable
@@ -154,10 +154,14 @@ async def delegate_child(
         row, is_new = caller.open_call(tx, draft)
         if is_new:
             attempts.made_progress(tx, parent)
+        if is_new and note and is_news:
+            reports.report(tx, parent, note, None)
         return row, is_new
 
     with attempt.interruptible():
         draft = await _draft(participant, task_id, target, text, options, lineage)
+        note = waiting_note(participant, draft.row.agent, queued=False)
+        is_news = bool(note) and attempt.claim(f"offline:{draft.row.agent}")
         row, is_new = await attempt.commit(record)
     if is_new:
         attempt.occupant.cleared()
@@ -215,6 +219,9 @@ def _check(options: Options, kind: type[Any], text: str) -> None:
     if not isinstance(options.get("key"), str | None) or options.get("key") == "":
         raise InvalidMessage("a key is text that is not empty")
     dump(options.get("key"))
+    for option, cls, name in (("budget", Limits, "Budget"), ("origin", Origin, "Origin")):
+        if not isinstance(options.get(option), cls | None):
+            raise InvalidMessage(f"{option}= takes {name}(...)")
 
 
 def _request(task_id: UUID, to: AgentEndpoint, text: str, options: Options) -> ExecutionRequest:
@@ -287,7 +294,6 @@ async def _draft(
         requester=lineage.requester,
         origin=lineage.origin.model_dump_json(exclude_none=True),
         state=State.SUBMITTED.value,
-        created_at=now,
         deadline=terms.deadline.timestamp(),
         collected=int(bool(lineage.above) and not lineage.detached),
         expires_at=max(lineage.deadline, lineage.parents_deadline) + seat.tuning.retention,

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pydantic import ValidationError
 
 from bus.background import Background, happens
-from bus.errors import Unreachable
+from bus.errors import SetupError, Unreachable
 from bus.rules.routing import AgentInfo
 from bus.rules.team import Member
 from bus.runtime.post import Post
@@ -43,13 +43,13 @@ class Directory:
         self._roster_due = ROSTER_EVERY + random.randrange(ROSTER_EVERY // 2)
         self._background = Background()
         self._following: asyncio.Task[None] | None = None
-        self._loaded = asyncio.Event()
+        self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.on_takeover: list[Callable[[str, int], None]] = []
 
     async def open(self) -> None:
         self._transport.on_reconnect.append(self._on_reconnect)
         self._follow_afresh()
-        await self._loaded.wait()
+        await self._loaded
 
     async def close(self) -> None:
         await self._background.cancel()
@@ -93,7 +93,7 @@ class Directory:
             return True
         return False
 
-    def _on_reconnect(self, _: float) -> None:
+    def _on_reconnect(self) -> None:
         self._reconnected_at = time.time()
         self._follow_afresh()  # The stream may be another one now, with other offsets.
 
@@ -103,6 +103,16 @@ class Directory:
         self._following = self._background.spawn(self._follow())
 
     async def _follow(self) -> None:
+        while True:
+            try:
+                await self._read()
+            except SetupError as error:
+                if not self._loaded.done():
+                    return self._loaded.set_exception(error)
+                log.error("cannot read the directory: %s", error)
+            await asyncio.sleep(self._tuning.heartbeat)
+
+    async def _read(self) -> None:
         end = await last_offset(self._transport, self._stream, self._tuning.timeout)
         # The newest roster and all after it give the whole team. With none near, read everything.
         for start in (max(0, end - WINDOW), 0):
@@ -116,7 +126,8 @@ class Directory:
                 for message_id, entry in past:
                     self._take(message_id, entry, live=False)
                 past.clear()
-                self._loaded.set()
+                if not self._loaded.done():
+                    self._loaded.set_result(None)
                 while found := await reader.next():
                     self._take(found[1].message_id, _entry(found[1]), live=True)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable
@@ -21,10 +22,11 @@ from bus.runtime.threads import blocking_in_threads
 from bus.transactions import caller, prompts
 from bus.transactions.tx import Tx
 from bus.wire import codec
-from bus.wire.context import State
+from bus.wire.context import Prompt, State
 from bus.wire.failures import revive
 from bus.wire.notes import Answer, Progress, Receipt
 
+log = logging.getLogger("bus")
 T = TypeVar("T")
 
 
@@ -35,6 +37,7 @@ class Handle:
         self.id = task_id
         self._participant = participant
         self._session = participant.session
+        self._mentioned: tuple[Prompt, ...] = ()
         self._home = home  # Its first caller's mailbox, when that is not ours.
 
     def __repr__(self) -> str:
@@ -56,7 +59,7 @@ class Handle:
     @blocking_in_threads
     async def result(self, *, returns: Any = None) -> Any:
         """What the handler returned, validated as `returns` if given; or raise what ended it."""
-        status = await self._until(lambda *_: False)
+        status = await self._until(self._mention_questions)
         if error := status.error:
             raise error
         try:
@@ -124,6 +127,15 @@ class Handle:
                 verdict = (await asyncio.wait_for(receipt, session.tuning.grace)).bus
                 if isinstance(verdict, Receipt) and verdict.errors:
                     raise revive(verdict.errors)
+
+    def _mention_questions(self, row: CallRow, status: Status) -> bool:
+        """Whoever only awaits a root's result would never learn why it does not come."""
+        for prompt in () if row.parent else status.prompts:
+            if prompt not in self._mentioned:
+                how = f"handle.answer(), or `bus answer {self.id}`"
+                log.warning("%s asks %r; answer with %s", prompt.agent, prompt.question[:200], how)
+        self._mentioned = status.prompts
+        return False
 
     async def _until(
         self,

@@ -201,7 +201,7 @@ class Host:
             if age >= heartbeat - _TICK or (status != sent and age >= min(1, heartbeat)):
                 await self._announce(self._epoch, status)
 
-    def _on_reconnect(self, _: float) -> None:
+    def _on_reconnect(self) -> None:
         self._last_card = (1, "")  # Long ago, so the next beat sends a card.
 
     async def _say_goodbye(self) -> None:

@@ -53,7 +53,6 @@ async def find_task(participant: Participant, task_id: UUID | str) -> Handle:
             caller=submitted["caller"],
             agent=submitted["agent"],
             state=State.SUBMITTED.value,
-            created_at=time.time(),
             deadline=deadline,
             collected=1,
             expires_at=deadline + session.tuning.retention,

@@ -24,8 +24,6 @@ from bus.transactions.tx import EVERYTHING, Seat, Tx
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
-# RabbitMQ saves a new queue's name to disk up to half a second after it confirms messages for it.
-_YOUNG_QUEUE = 2.0
 
 
 class Participant:
@@ -138,10 +136,8 @@ class Participant:
         self._lease.lock()
         self.soon(lambda tx: tx.touch(EVERYTHING))
 
-    def _on_reconnect(self, lost_at: float) -> None:
+    def _on_reconnect(self) -> None:
         self.soon(lambda tx: tx.touch(EVERYTHING))  # Wake-ups for the others may have been lost.
-        if self.active:
-            self.soon(partial(caller.send_all_again, since=lost_at - _YOUNG_QUEUE))
 
     def _on_takeover(self, agent: str, epoch: int) -> None:
         if self.active and epoch > 1:

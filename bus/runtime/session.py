@@ -53,7 +53,7 @@ class Session:
         async with self.in_time("cannot read the directory"):
             await self._consumer.started()
             await self.directory.open()
-        self.transport.on_reconnect.append(lambda _: self.signals.fire([EVERYTHING]))
+        self.transport.on_reconnect.append(lambda: self.signals.fire([EVERYTHING]))
         self.background.spawn(self._watch_loop())
 
     async def close(self) -> None:

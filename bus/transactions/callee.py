@@ -1,5 +1,7 @@
 """A task on its agent's side: accepted, ended, canceled, attached to."""
 
+import math
+
 from bus.errors import Conflict, InvalidMessage, TaskCanceled
 from bus.ledger.rows import TaskRow
 from bus.rules.assignment import Assignment
@@ -50,9 +52,11 @@ def accept(
 def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
     """Write the final state, send the result, and cancel the children that are still open."""
     agent, tuning = tx.seat.name, tx.seat.tuning
-    overdue = tx.now >= row.deadline
-    if overdue:
-        ending = deadline_passed(agent, row.id)
+    children = [child for child in tx.store.children(row.ref) if not child.detached]
+    if ending.out_of_time or tx.now >= row.deadline:
+        # A child with the same deadline may have been told a moment sooner.
+        awaited = {c.agent for c in children if (c.ended_at or math.inf) >= row.deadline}
+        ending = deadline_passed(agent, row.id, awaited)
     keep_until = max(row.expires_at, tx.now + tuning.retention)
     try:
         message = _result(tx, row, ending, keep_until)
@@ -69,10 +73,9 @@ def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
         tx.send(parcel_for(message, body, address))
     why = {"text": ending.errors[0].message, "code": ending.errors[0].code} if ending.errors else {}
     tx.event(ending.state, row.id, agent, row.caller, attempt=row.attempt, tokens=row.tokens, **why)
-    out_of_time = ending == deadline_passed(agent, row.id) if ending.errors else False
-    for child in tx.store.children(row.ref):
-        if not child.detached:
-            caller.cancel(tx, child, f"its parent ended as {ending.state}", out_of_time=out_of_time)
+    for child in children:
+        why_stop = f"its parent ended as {ending.state}"
+        caller.cancel(tx, child, why_stop, out_of_time=ending.out_of_time)
 
 
 def unsendable(error: InvalidMessage, agent: str, task_id: str) -> Ending:

@@ -83,8 +83,8 @@ def send_again(tx: Tx, row: CallRow, ticket: str | None = None) -> bool:
     return False
 
 
-def send_all_again(tx: Tx, since: float = 0) -> None:
-    for row in tx.store.open_calls(since):
+def send_all_again(tx: Tx) -> None:
+    for row in tx.store.open_calls():
         send_again(tx, row)
 
 

@@ -71,7 +71,7 @@ class Consumer(Protocol):
 
 
 class Transport(Protocol):
-    on_reconnect: list[Callable[[float], None]]  # Each is given the time of the loss.
+    on_reconnect: list[Callable[[], None]]
 
     @property
     def connected_since(self) -> float | None: ...

@@ -51,6 +51,8 @@ async def guarded(call: Awaitable[T]) -> T:
     except aiormq.ChannelNotFoundEntity:
         raise
     except _PERMANENT as error:
+        if "running replica" in str(error):  # A stream, while its node is still starting.
+            raise LinkLost(str(error)) from None
         raise SetupError(_refusal(error), code="broker_refused") from None
     except Exception as error:
         raise LinkLost(str(error) or type(error).__name__) from None
@@ -72,7 +74,7 @@ class Link:
         urls: Sequence[str],
         tuning: Tuning,
         purpose: str,
-        on_reconnect: Callable[[float], None],
+        on_reconnect: Callable[[], None],
     ) -> None:
         self._urls = list(urls)
         self._tuning = tuning
@@ -151,7 +153,6 @@ class Link:
         while True:
             assert self._raw
             await asyncio.wait([self._raw.closing])
-            lost_at = time.time()
             self._up.clear()
             self.since, self.problem = None, "the connection to the broker was lost"
             log.warning("lost the broker connection (%s); reconnecting", self._purpose)
@@ -161,7 +162,7 @@ class Link:
                 self._connect
             )
             log.info("reconnected to the broker (%s)", self._purpose)
-            self._on_reconnect(lost_at)
+            self._on_reconnect()
 
 
 def _with_heartbeat(url: str, seconds: float) -> str:

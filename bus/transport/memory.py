@@ -199,7 +199,7 @@ _brokers: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str, _Broker]] = Wea
 
 class MemoryTransport:
     def __init__(self, url: str, topology: Topology) -> None:
-        self.on_reconnect: list[Callable[[float], None]] = []
+        self.on_reconnect: list[Callable[[], None]] = []
         self.connected_since: float | None = time.time()
         self._topology = topology
         self._broker = _brokers.setdefault(asyncio.get_running_loop(), {}).setdefault(

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -11,8 +10,9 @@ import aiormq
 from tenacity import AsyncRetrying, retry_if_exception_type
 
 from bus.background import Background
-from bus.errors import Unreachable
+from bus.errors import SetupError, Unreachable
 from bus.settings import Tuning
+from bus.transport import saving
 from bus.transport.base import Consumer, LinkLost, QueueState, Subscription
 from bus.transport.consumer import RabbitConsumer
 from bus.transport.link import BACKOFF, Link, close_quietly, guarded
@@ -28,13 +28,12 @@ class RabbitTransport:
     """Two connections: an alarm blocks the one that publishes, acks and declares included."""
 
     def __init__(self, urls: Sequence[str], topology: Topology, tuning: Tuning) -> None:
-        self.on_reconnect: list[Callable[[float], None]] = []
+        self.on_reconnect: list[Callable[[], None]] = []
         self._topology = topology
         self._tuning = tuning
         self._sending = Link(urls, tuning, "publishing", self._reconnected)
         self._receiving = Link(urls, tuning, "consuming", self._reconnected)
         self._publisher = Publisher(self._sending, partial(self._with_channel, self._shared))
-        self._lost_at = math.inf
         self._declared: set[str] = set()
         self._declares = asyncio.Semaphore(_PARALLEL_DECLARES)
         self._background = Background()
@@ -48,7 +47,7 @@ class RabbitTransport:
         await self._sending.open()
         try:
             async with asyncio.timeout(self._tuning.timeout * 3):
-                await self._with_channel(self._shared)
+                await self._start_team()
                 await self._publisher.ready()
         except TimeoutError:
             raise Unreachable(f"cannot declare the queues: {await self.diagnose()}") from None
@@ -91,11 +90,16 @@ class RabbitTransport:
         return RabbitConsumer(self._receiving, subscription, prepare)
 
     async def declare(self, queue: Queue) -> QueueState:
+        is_quorum = queue.arguments.get("x-queue-type") == "quorum"
+        is_new = is_quorum and await self.inspect(queue.name) is None
         try:
-            return await self._with_channel(partial(self._queue, queue))
+            state = await self._with_channel(partial(self._queue, queue))
         except aiormq.ChannelNotFoundEntity:  # An exchange was deleted.
             await self._with_channel(self._shared)
-            return await self._with_channel(partial(self._queue, queue))
+            state = await self._with_channel(partial(self._queue, queue))
+        if is_new:
+            await self._with_channel(partial(saving.save_queues, self._topology.prefix))
+        return state
 
     async def inspect(self, queue: str) -> QueueState | None:
         try:
@@ -112,18 +116,26 @@ class RabbitTransport:
         self._declared.discard(queue)
         await self._with_channel(lambda channel: channel.queue_delete(queue))
 
-    def _reconnected(self, lost_at: float) -> None:
-        self._lost_at = min(self._lost_at, lost_at)
-        if self._sending.since is not None and self._receiving.since is not None:
-            self._background.spawn(self._restore(self._lost_at))
-            self._lost_at = math.inf
+    async def _start_team(self) -> None:
+        is_new = await self.inspect(self._topology.directory) is None
+        await self._with_channel(self._shared)
+        if is_new:
+            with contextlib.suppress(SetupError):  # A user may be confined to its team's names.
+                try:
+                    await self._with_channel(saving.check_streams_saved)
+                except aiormq.ChannelNotFoundEntity:
+                    await self._with_channel(saving.await_streams_saved)
 
-    async def _restore(self, lost_at: float) -> None:
+    def _reconnected(self) -> None:
+        if self._sending.since is not None and self._receiving.since is not None:
+            self._background.spawn(self._restore())
+
+    async def _restore(self) -> None:
         try:
             await self._with_channel(self._shared)  # The broker may have come back empty.
         finally:
             for callback in list(self.on_reconnect):
-                callback(lost_at)
+                callback()
 
     async def _with_channel(self, work: Callable[[aiormq.Channel], Awaitable[T]]) -> T:
         """A channel for each piece of work, because any error closes it. Rides out an outage."""

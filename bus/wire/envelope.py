@@ -17,6 +17,7 @@ from bus.wire.notes import AnyNote, Note
 from bus.wire.payloads import Custom, Payload, as_payload
 
 _BILLION = 10**9
+_END_OF_TIME = 253_402_300_800.0  # The year 10000.
 REQUEST_TTL = 300
 PUBLISH_TTL = 60
 
@@ -216,7 +217,8 @@ def routed(message: AgentMessage, route: Via) -> AgentMessage:
 
 
 def expires_at(message: AgentMessage) -> float:
-    return message.timestamp.timestamp() + message.ttl.total_seconds()
+    """Capped, so that a retention added to it still fits the TTL of an answer."""
+    return min(message.timestamp.timestamp() + message.ttl.total_seconds(), _END_OF_TIME)
 
 
 def asked_id(message: AgentMessage) -> UUID:

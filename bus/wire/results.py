@@ -1,6 +1,6 @@
 """A task's result: what a handler returned or raised, and what its caller makes of it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
@@ -38,6 +38,10 @@ class Ending:
         return self.stdout if not self.is_json else _loads(self.stdout.encode())
 
     @property
+    def out_of_time(self) -> bool:
+        return bool(self.errors) and self.errors[0].code == DeadlineExceeded.default_code
+
+    @property
     def error(self) -> BusError | None:
         if self.state is State.COMPLETED:
             return None
@@ -62,9 +66,14 @@ def stopped(state: State, error: BusError, agent: str, task_id: str) -> Ending:
     return Ending(state, errors=describe(error, agent, task_id))
 
 
-def deadline_passed(agent: str, task_id: str) -> Ending:
-    error = DeadlineExceeded("the deadline passed; give the task more time with deadline=")
-    return stopped(State.FAILED, error, agent, task_id)
+def deadline_passed(agent: str, task_id: str, awaited: Collection[str] = ()) -> Ending:
+    why = "the deadline passed; give the task more time with deadline="
+    if awaited:
+        names = ", ".join(sorted(awaited)[:10])
+        why = (
+            f"the deadline passed while it waited for {names}; see `bus agents`, or raise deadline="
+        )
+    return stopped(State.FAILED, DeadlineExceeded(why), agent, task_id)
 
 
 def result_message(

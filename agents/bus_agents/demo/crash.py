@@ -14,8 +14,6 @@ from bus_agents.demo.review import Report, Say, review, review_embedded
 from bus_agents.demo.team import secrets
 
 VICTIM = secrets.name  # It reads every file.
-# RabbitMQ saves a new queue's name up to half a second late, and these queues are seconds old.
-_SAVE_QUEUE_NAMES = "[dets:sync(Table) || Table <- dets:all()]."
 
 
 class Verdict(BaseModel):
@@ -86,7 +84,6 @@ async def _disturb(
 
     crew.allow(third)
     await _held(journal, finished=2 * third, after=lines_so_far)
-    await asyncio.to_thread(broker.ctl, "eval", _SAVE_QUEUE_NAMES)
     pid = broker.pid or 0
     broker.kill()
     say(f"kill -9 {pid}: RabbitMQ dies, with {2 * third} of {files} files done.")
