@@ -194,7 +194,7 @@ async def test_tasks_outlast_the_brokers_consumer_timeout(fragile_broker, serve,
             (prompt,) = (await asking.wait()).prompts
             # A delivery held from now on shows when the broker's timeout has struck.
             canary = await channel.declare_queue(f"{bus.team}.canary", durable=True)
-            await canary.consume(lambda message: asyncio.sleep(0))
+            await canary.consume(asyncio.Queue().put)
             await channel.default_exchange.publish(aio_pika.Message(b""), canary.name)
             await eventually(lambda: channel.is_closed)
             journal.release("long")

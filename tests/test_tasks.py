@@ -395,3 +395,19 @@ async def test_a_handler_that_is_cancelled_from_outside_fails_its_task(memory):
     async with connect(agents=[agent_with("worker", handler)]) as bus:
         with pytest.raises(TaskFailed, match="CancelledError"):
             await bus.ask("worker")
+
+
+async def test_more_messages_than_the_outbox_holds_in_memory_all_go_out(any_broker):
+    async def chatty(task):
+        for number in range(2500):
+            task.progress(str(number))
+        await task.prompt("Got them all?")
+
+    async with connect(agents=[agent_with("chatty", chatty)]) as bus:
+        handle, texts = await bus.delegate("chatty"), []
+        await handle.wait()
+        async for update in handle.updates(after=2001):
+            if update.prompts:
+                break
+            texts.append(update.text)
+    assert texts == [str(number) for number in range(2000, 2500)]
