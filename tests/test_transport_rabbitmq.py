@@ -250,3 +250,31 @@ async def test_odd_properties_from_a_foreign_client_stop_no_agent(fragile_broker
         assert (await bus.request("echo", "next")).value == "next"
     assert seen == [*ODD_PROPERTIES, "build.?", "next"]
     assert "lost the" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        aiormq.ChannelNotFoundEntity(
+            "NOT_FOUND - home node 'rabbit@localhost' of durable queue 'q' in vhost '/' "
+            "is down or inaccessible"
+        ),
+        aiormq.ChannelPreconditionFailed(
+            "PRECONDITION_FAILED - stream queue 'q' in vhost '/' "
+            "does not have a running replica on the local node"
+        ),
+    ],
+    ids=["3.13", "4.2"],
+)
+async def test_a_queue_that_is_still_recovering_is_waited_for(rabbitmq, monkeypatch, refusal):
+    declare, refusals = aiormq.Channel.queue_declare, [refusal] * 2
+
+    async def recovering(*arguments, **options):
+        if refusals:
+            raise refusals.pop()
+        return await declare(*arguments, **options)
+
+    async with Wire() as wire:
+        monkeypatch.setattr(aiormq.Channel, "queue_declare", recovering)
+        assert (await wire.transport.inspect(wire.topology.dead)).ready == 0
+    assert refusals == []

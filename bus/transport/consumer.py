@@ -13,14 +13,13 @@ from tenacity import AsyncRetrying, retry_if_exception_type
 
 from bus.background import Background, unwatched
 from bus.errors import SetupError
-from bus.transport.base import Delivery, LinkLost, Subscription
-from bus.transport.link import BACKOFF, CLOSE_PATIENCE, Link, close_quietly, guarded
+from bus.transport.base import Delivery, Subscription
+from bus.transport.link import BACKOFF, CLOSE_PATIENCE, FAULTS, Link, close_quietly, guarded
 from bus.wire.parcels import Parcel
 from bus.wire.topology import Address
 
 log = logging.getLogger("bus")
 _TAG = "bus"
-_FAULTS = (LinkLost, SetupError, aiormq.ChannelNotFoundEntity)
 
 
 class Acks:
@@ -91,7 +90,7 @@ class RabbitConsumer:
         consuming = self.active
         self._stop()
         if consuming and self._channel:
-            with contextlib.suppress(TimeoutError, *_FAULTS):  # Then nothing more arrives anyway.
+            with contextlib.suppress(TimeoutError, *FAULTS):  # Then nothing more arrives anyway.
                 async with asyncio.timeout(CLOSE_PATIENCE):
                     await guarded(self._channel.basic_cancel(_TAG))
 
@@ -109,7 +108,7 @@ class RabbitConsumer:
 
     async def _supervise(self) -> None:
         while True:
-            retrying = AsyncRetrying(retry=retry_if_exception_type(_FAULTS), wait=BACKOFF)
+            retrying = AsyncRetrying(retry=retry_if_exception_type(FAULTS), wait=BACKOFF)
             ended: asyncio.Event = await retrying(self._start)
             await ended.wait()
             self._consuming = False
@@ -119,7 +118,7 @@ class RabbitConsumer:
     async def _start(self) -> asyncio.Event:
         try:
             ended = await self._consume()
-        except _FAULTS as error:
+        except FAULTS as error:
             if isinstance(error, SetupError):
                 if not self._first.done():
                     self._first.set_exception(error)

@@ -33,7 +33,16 @@ tolerate_odd_properties()
 T = TypeVar("T")
 CLOSE_PATIENCE = 2.5
 BACKOFF = wait_random_exponential(multiplier=0.05, min=0.02, max=1)
+# For a queue that is recovering, the broker uses the same codes as for a missing or wrong one.
+_STILL_STARTING = (
+    "running replica",
+    "down or inaccessible",
+    "due to timeout",
+    "has crashed",
+    "is stopped",
+)
 _PERMANENT = (aiormq.ChannelAccessRefused, aiormq.ChannelPreconditionFailed)
+FAULTS = (LinkLost, SetupError, aiormq.ChannelNotFoundEntity)  # All that `guarded` raises.
 
 
 async def guarded(call: Awaitable[T]) -> T:
@@ -48,11 +57,11 @@ async def guarded(call: Awaitable[T]) -> T:
         raise LinkLost("the connection was lost")
     try:
         return task.result()
-    except aiormq.ChannelNotFoundEntity:
-        raise
-    except _PERMANENT as error:
-        if "running replica" in str(error):  # A stream, while its node is still starting.
+    except (aiormq.ChannelNotFoundEntity, *_PERMANENT) as error:
+        if any(words in str(error) for words in _STILL_STARTING):
             raise LinkLost(str(error)) from None
+        if isinstance(error, aiormq.ChannelNotFoundEntity):
+            raise
         raise SetupError(_refusal(error), code="broker_refused") from None
     except Exception as error:
         raise LinkLost(str(error) or type(error).__name__) from None

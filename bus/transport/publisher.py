@@ -11,9 +11,8 @@ from aiormq import spec
 from tenacity import AsyncRetrying, retry_if_exception_type
 
 from bus.background import Background, unwatched
-from bus.errors import SetupError
 from bus.transport.base import LinkLost, Nacked, NotSent, Unroutable
-from bus.transport.link import BACKOFF, Link
+from bus.transport.link import BACKOFF, FAULTS, Link
 from bus.wire.parcels import Parcel
 
 MAX_UNCONFIRMED = 1024
@@ -71,9 +70,7 @@ class Publisher:
         )
 
     async def _open(self) -> None:
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type((LinkLost, SetupError)), wait=BACKOFF
-        )
+        retrying = AsyncRetrying(retry=retry_if_exception_type(FAULTS), wait=BACKOFF)
         async for attempt in retrying:
             with attempt:
                 if self._channel:  # It may have closed because an exchange was deleted.
