@@ -87,9 +87,6 @@ class Intake:
     async def _close(self) -> None:
         consumer, self._taking, self._settled = self._consumer, False, False
         if consumer:
-            await consumer.pause()
-            # Once this commits, so has every request taken before it, and its ack is on its way.
-            await self._participant.within_reason(self._participant.transact(lambda _: None))
-            await consumer.close()
+            await self._participant.retire(consumer)
         self._consumer = None
         self._held.clear()

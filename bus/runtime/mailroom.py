@@ -60,9 +60,7 @@ class Mailroom:
 
     async def stop(self) -> None:
         if self._consumer:
-            await self._consumer.pause()
-            await self._participant.within_reason(self._participant.transact(lambda _: None))
-            await self._consumer.close()
+            await self._participant.retire(self._consumer)
             self._consumer = None
 
     def sort(self, lane: Lane, delivery: Delivery) -> None:

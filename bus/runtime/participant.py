@@ -21,6 +21,7 @@ from bus.runtime.outbox import Outbox
 from bus.runtime.session import Session
 from bus.transactions import caller, mail, recovery
 from bus.transactions.tx import EVERYTHING, Seat, Tx
+from bus.transport.base import Consumer
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
@@ -89,6 +90,13 @@ class Participant:
         await self.session.wakes_sent()
         await self.ledger.close(self.session.tuning.timeout)
         self._lease.unlock(keep_file=not left)
+
+    async def retire(self, consumer: Consumer) -> None:
+        """Close a consumer without giving back what the ledger is about to store."""
+        await consumer.pause()
+        # Once this commits, so has every delivery taken before it, and its ack is on its way.
+        await self.within_reason(self.transact(lambda _: None))
+        await consumer.close()
 
     async def within_reason(self, work: Awaitable[object]) -> bool:
         """Stopping must end even when the ledger or the broker does not answer."""
