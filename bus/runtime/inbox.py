@@ -37,7 +37,7 @@ from bus.wire.fields import now
 from bus.wire.names import folded
 from bus.wire.notes import Receipt
 from bus.wire.parcels import parcel_for
-from bus.wire.topology import Queue
+from bus.wire.topology import REPLAY_HEADER, Queue
 
 log = logging.getLogger("bus")
 Reply = tuple[AgentMessage, bytes]
@@ -115,7 +115,9 @@ class Inbox:
         key, company = "", None
         if once or delivery.redelivered:
             sender = folded(message.sender.agent_id)
-            key = digest(sender, message.id, copy and self._session.process)
+            # An operator's replay is no duplicate of the delivery that failed.
+            replay = delivery.parcel.headers.get(REPLAY_HEADER)
+            key = digest(sender, message.id, copy and self._session.process, replay)
         if delivery.redelivered:
             row = await self._participant.transact(lambda tx: tx.store.get(ReceiptRow, key))
             company = crashes.company(row.crashes if row else 0, 1)

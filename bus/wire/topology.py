@@ -10,6 +10,7 @@ Lane = Literal["inbox", "tasks", "mail"]
 Arguments = Mapping[str, str | int]
 
 MODE_HEADER = "bus-mode"
+REPLAY_HEADER = "bus-replay"
 _MIB = 1024 * 1024
 _DAY_MS = 86_400_000
 # The broker counts restarts and listings as failed deliveries, so we count poison ourselves.
