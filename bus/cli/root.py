@@ -6,11 +6,12 @@ import click
 
 from bus.cli.answer import answer
 from bus.cli.broker import broker
+from bus.cli.dead import dead
 from bus.cli.exits import Exit, located
-from bus.cli.listings import agents, dead
 from bus.cli.options import with_settings
 from bus.cli.run import run
 from bus.cli.tasks import ask, cancel, result
+from bus.cli.team import agents
 
 ENTRY_POINTS = "bus.commands"
 

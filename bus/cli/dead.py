@@ -1,9 +1,6 @@
-"""`bus agents` and `bus dead`."""
+"""`bus dead`."""
 
-import time
 from base64 import b64encode
-from dataclasses import asdict
-from datetime import UTC, datetime
 
 import click
 
@@ -11,27 +8,8 @@ from bus.cli.options import as_json, with_settings
 from bus.cli.output import say, write_json, write_table
 from bus.cli.stopping import Stopping
 from bus.ops.dead import DEFAULT_LIMIT, DeadLetter, list_dead
-from bus.rules.routing import AgentInfo
+from bus.ops.words import iso
 from bus.runtime.lifetime import connect
-
-
-@with_settings
-@click.command()
-@as_json
-def agents(as_json: bool) -> None:
-    """List the team's agents, live or not."""
-
-    async def read() -> tuple[str, list[AgentInfo]]:
-        async with connect() as bus:
-            return bus.team, await bus.directory()
-
-    team, known = Stopping().run(read())
-    if as_json:
-        write_json([{**asdict(agent), "last_seen": _iso(agent.last_seen)} for agent in known])
-    elif known:
-        write_table([_agent_row(agent) for agent in known])
-    else:
-        say(f"team {team} has no agents; start some with: bus run FILE")
 
 
 @with_settings
@@ -70,24 +48,9 @@ def list_letters(as_json: bool, limit: int) -> None:
         say(f"showing {len(letters):,} of {total:,}; there are more: {fix}")
 
 
-def _agent_row(agent: AgentInfo) -> dict[str, object]:
-    return {
-        "name": agent.name,
-        "status": agent.status,
-        "replicas": agent.replicas,
-        "standby": agent.standby,
-        "running": agent.running,
-        "waiting": agent.waiting,
-        "last seen": _ago(time.time() - agent.last_seen),
-        "roles": ", ".join(agent.roles),
-        "skills": ", ".join(agent.skills),
-        "description": agent.description,
-    }
-
-
 def _letter_row(letter: DeadLetter) -> dict[str, object]:
     return {
-        "time": _iso(letter.at.timestamp()) if letter.at else "",
+        "time": iso(letter.at.timestamp()) if letter.at else "",
         "agent": letter.agent,
         "reason": letter.reason,
         "id": letter.message_id or "",
@@ -103,14 +66,3 @@ def _letter_facts(letter: DeadLetter) -> dict[str, object]:
     facts = {name: value or None for name, value in _letter_row(letter).items()}
     address = {"exchange": letter.exchange, "key": letter.key}
     return {**facts, **address, "body": body, "body_encoding": encoding}
-
-
-def _iso(timestamp: float) -> str:
-    return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def _ago(seconds: float) -> str:
-    for unit, length in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= length:
-            return f"{seconds // length:.0f} {unit} ago"
-    return f"{max(0, seconds):.0f} s ago"
