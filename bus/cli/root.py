@@ -1,29 +1,54 @@
 """The top of the command tree: the built-in commands, and those that other packages add."""
 
+from importlib import import_module
 from importlib.metadata import entry_points
+from typing import cast
 
 import click
 
-from bus.cli.answer import answer
-from bus.cli.broker import broker
-from bus.cli.dead import dead
 from bus.cli.exits import Exit, located
 from bus.cli.options import with_settings
-from bus.cli.run import run
-from bus.cli.tasks import ask, cancel, result
-from bus.cli.team import agents
 
 ENTRY_POINTS = "bus.commands"
+# Each has its short help here, so that `bus --help` imports none of them.
+_BUILT_IN = {
+    "agents": ("bus.cli.team:agents", "List the team's agents, or retire one."),
+    "answer": ("bus.cli.answer:answer", "Answer a task's question."),
+    "ask": ("bus.cli.tasks:ask", "Give an agent a task, and print its answer."),
+    "broker": ("bus.cli.broker:broker", "Run a local RabbitMQ, without Docker or root."),
+    "cancel": ("bus.cli.tasks:cancel", "Stop a task and all beneath it."),
+    "dashboard": ("bus.cli.dashboard:dashboard", "Serve a live web page of the team."),
+    "dead": ("bus.cli.dead:dead", "List, show, replay or purge dead letters."),
+    "doctor": ("bus.cli.doctor:doctor", "Check the broker and the team, and say what to fix."),
+    "queues": ("bus.cli.team:queues", "List the team's queues, with depth and consumers."),
+    "result": ("bus.cli.tasks:result", "Wait for a task, and print its answer."),
+    "run": ("bus.cli.run:run", "Serve the agents of a file or module."),
+    "send": ("bus.cli.send:send", "Send envelopes from a JSON or JSON Lines file."),
+    "show": ("bus.cli.history:show", "Show a task's tree, and why it waits."),
+    "tail": ("bus.cli.tail:tail", "Follow the team's events and publishes."),
+    "tasks": ("bus.cli.history:tasks", "List tasks, by agent, state or age."),
+}
 
 
 class _Extensible(click.Group):
-    """An added command is imported only to run it or to list it. A built-in name wins."""
+    """A command is imported on use. A built-in name wins over an added one."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted({*self.commands, *entry_points(group=ENTRY_POINTS).names})
+        return sorted({*_BUILT_IN, *entry_points(group=ENTRY_POINTS).names})
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return self.commands.get(cmd_name) or _added(cmd_name)
+        if cmd_name not in _BUILT_IN:
+            return _added(cmd_name)
+        module, _, attribute = _BUILT_IN[cmd_name][0].partition(":")
+        return cast(click.Command, getattr(import_module(module), attribute))
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = {name: short_help for name, (_, short_help) in _BUILT_IN.items()}
+        for name in self.list_commands(ctx):
+            if name not in rows and (command := _added(name)) and not command.hidden:
+                rows[name] = command.get_short_help_str(formatter.width - 16)
+        with formatter.section("Commands"):
+            formatter.write_dl(sorted(rows.items()))
 
 
 def _added(name: str) -> click.Command | None:
@@ -56,7 +81,6 @@ def _broken(name: str, why: str) -> click.Command:
 @with_settings
 @click.group(
     cls=_Extensible,
-    commands=[run, ask, result, cancel, answer, agents, dead, broker],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="amqp-agent-bus", message="bus %(version)s")
