@@ -33,6 +33,9 @@ class Terms(_Note):
     origin: Origin = Field(default_factory=Origin)
     requester: Label | None = None
     trace: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    # The W3C context of the span that sent it. One that cannot be read is ignored, not refused.
+    traceparent: Label | None = Field(default=None, exclude_if=lambda text: text is None)
+    tracestate: Label | None = Field(default=None, exclude_if=lambda text: text is None)
     interactive: StrictBool = False
 
 
@@ -45,6 +48,7 @@ class Outcome(_Note):
     format: Literal["text", "json"] = "text"
     bare: StrictBool = False  # It answers a bare request, of which its caller has no record.
     errors: tuple[Failure, ...] = ()
+    in_events: StrictBool = False  # Otherwise its caller puts the ending into the events.
 
 
 class Progress(_Note):
