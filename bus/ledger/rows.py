@@ -44,8 +44,12 @@ class TaskRow(Row):
         return f"{self.id}/{self.sender}"
 
     @property
+    def own_tokens(self) -> int:
+        return self.step_tokens + self.loose_tokens
+
+    @property
     def tokens(self) -> int:
-        return self.step_tokens + self.loose_tokens + self.child_tokens
+        return self.own_tokens + self.child_tokens
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -65,6 +69,7 @@ class CallRow(Row):
     detached: int = 0
     admitted: int = 1
     counted: int = 0  # Its keeper must hear when this one ends.
+    hide_text: int = 0
     requester: str | None = None
     origin: str = "{}"
     state: str
@@ -106,6 +111,7 @@ class OutboxRow(Row):
     id: str
     owner: str | None
     due: float = 0
+    made_at: float
     label: bytes  # The address and properties, as JSON.
     body: bytes
 

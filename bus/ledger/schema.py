@@ -34,7 +34,7 @@ MIGRATIONS = (
         id TEXT PRIMARY KEY, caller TEXT NOT NULL, parent TEXT, step TEXT,
         agent TEXT NOT NULL, epoch BIGINT NOT NULL, fingerprint TEXT,
         detached INTEGER NOT NULL, admitted INTEGER NOT NULL, counted INTEGER NOT NULL,
-        requester TEXT, origin TEXT NOT NULL,
+        hide_text INTEGER NOT NULL, requester TEXT, origin TEXT NOT NULL,
         state TEXT NOT NULL, seq BIGINT NOT NULL, prompts TEXT NOT NULL, answered TEXT NOT NULL,
         tokens BIGINT NOT NULL, deadline DOUBLE PRECISION NOT NULL,
         canceled_at DOUBLE PRECISION, cancel_reason TEXT,
@@ -70,7 +70,7 @@ MIGRATIONS = (
 
     CREATE TABLE outbox (
         id TEXT PRIMARY KEY, owner TEXT, due DOUBLE PRECISION NOT NULL,
-        label BYTEA NOT NULL, body BYTEA NOT NULL
+        made_at DOUBLE PRECISION NOT NULL, label BYTEA NOT NULL, body BYTEA NOT NULL
     );
     CREATE INDEX outbox_due ON outbox (owner, due, id);
 

@@ -208,6 +208,12 @@ class Store:
         sql = "SELECT 1 FROM outbox WHERE owner = ? AND due > ? LIMIT 1"
         return bool(self._one(sql, owner, due_after))
 
+    def mail_made_before(self, moment: float) -> tuple[int, float]:
+        """How many such rows there are, and when the oldest was made."""
+        sql = "SELECT count(*), min(made_at) FROM outbox WHERE made_at < ?"
+        count, oldest = self._read(sql, (moment,))[0]
+        return count, oldest or 0
+
     def adopt_mail(self, owner: str) -> None:
         if self._one("SELECT 1 FROM outbox WHERE owner IS NULL LIMIT 1"):
             self._write("UPDATE outbox SET owner = ? WHERE owner IS NULL", owner)

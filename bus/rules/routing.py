@@ -29,6 +29,9 @@ class AgentInfo:
     running: int
     waiting: int
     last_seen: float
+    unsent: int = 0
+    unsent_age: float = 0
+    problem: str | None = None
 
 
 def is_selector(target: str) -> bool:

@@ -8,6 +8,7 @@ from bus.wire.cards import Card
 
 MISSED_HEARTBEATS = 3
 _KEPT_PROCESSES = 256
+_GONE = ("left", "retired")
 
 
 @dataclass
@@ -31,9 +32,14 @@ class Member:
         if len(self.processes) > _KEPT_PROCESSES:
             del self.processes[min(self.processes, key=lambda key: self.processes[key][1])]
 
+    @property
+    def retired(self) -> bool:
+        """Its card stays on, so that an old roster cannot bring it back, and epochs only rise."""
+        return self.owner.status == "retired"
+
     def live(self, now: float) -> Iterator[Card]:
         for card, heard in self.processes.values():
-            if card.status != "left" and now - heard < MISSED_HEARTBEATS * card.heartbeat:
+            if card.status not in _GONE and now - heard < MISSED_HEARTBEATS * card.heartbeat:
                 yield card
 
     def serving(self, now: float) -> list[Card]:
@@ -66,6 +72,9 @@ class Member:
             running=sum(card.running for card in serving),
             waiting=sum(card.waiting for card in serving),
             last_seen=self.last_heard(),
+            unsent=max((card.unsent for card in serving), default=0),  # Replicas share a ledger.
+            unsent_age=max((card.unsent_age for card in serving), default=0),
+            problem=next((card.problem for card in serving if card.problem), None),
         )
 
 
@@ -86,6 +95,6 @@ def epoch_to_serve(
     owner = member.owner
     if owner.ledger == ledger or owner.epoch == 0:
         return max(owner.epoch, 1)
-    left_nothing = owner.status == "left" and owner.open == 0 and not member.serving(now)
+    left_nothing = owner.status in _GONE and owner.open == 0 and not member.serving(now)
     silent = now - max(member.last_heard(), watched_since) >= takeover
     return owner.epoch + 1 if left_nothing or silent else None

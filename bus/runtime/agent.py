@@ -64,6 +64,7 @@ class Agent:
     budget       the most that any caller may spend on one task of this agent
     deadline     the longest that any one task of it may take
     lifespan     gives an async context manager that is held while the agent runs
+    hide_text    keeps the text of its tasks, and of those it delegates, out of the events
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class Agent:
         budget: Budget | None = None,
         deadline: float | timedelta | None = None,
         lifespan: Lifespan | None = None,
+        hide_text: bool = False,
     ) -> None:
         self.name = checked_name(name)
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
@@ -94,6 +96,7 @@ class Agent:
         self.budget = budget
         self.deadline = seconds
         self.lifespan = lifespan
+        self.hide_text = bool(hide_text)
         self._handlers = Handlers()
         self._running: list[Running] = []
 

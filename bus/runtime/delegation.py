@@ -187,7 +187,7 @@ async def find_agent(
     if not is_name(target):
         return None
     name = target.lower()
-    if directory.member(name):
+    if (member := directory.member(name)) and not member.retired:
         return name
     for lane in ("tasks", "inbox"):  # An agent in another language need not publish a card.
         if await session.transport.inspect(session.topology.queue_name(name, lane)):
@@ -291,6 +291,7 @@ async def _draft(
         detached=int(lineage.detached),
         admitted=int(not lineage.above),
         counted=int(bool(capped(lineage.above, "open_tasks", "tokens"))),
+        hide_text=int(member is not None and member.owner.hide_text),
         requester=lineage.requester,
         origin=lineage.origin.model_dump_json(exclude_none=True),
         state=State.SUBMITTED.value,

@@ -65,7 +65,8 @@ class Directory:
 
     def agents(self) -> list[AgentInfo]:
         now = time.time()
-        return [self._members[name].info(now) for name in sorted(self._members)]
+        members = (self._members[name] for name in sorted(self._members))
+        return [member.info(now) for member in members if not member.retired]
 
     def epochs(self) -> dict[str, int]:
         return {name: member.owner.epoch for name, member in self._members.items()}

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable
+from functools import partial
 from typing import TypeVar
 
 import orjson
@@ -17,17 +18,15 @@ from bus.runtime.intake import Intake
 from bus.runtime.late import hand_over_late_results
 from bus.runtime.mailroom import Mailroom
 from bus.runtime.participant import Participant
+from bus.runtime.presence import TICK, Presence
 from bus.runtime.runner import Runner
 from bus.runtime.session import Session
 from bus.transactions import caller, recovery
 from bus.transactions.tx import Tx
-from bus.wire.cards import Card
-from bus.wire.fields import now
 from bus.wire.topology import Binding
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
-_TICK = 0.25
 
 
 class Host:
@@ -36,16 +35,15 @@ class Host:
         self.participant = Participant(session, agent.name, is_agent=True)
         self._session = session
         self._seat = self.participant.seat
+        self._seat.hide_text = agent.hide_text
         self._mailroom = Mailroom(self.participant)
         self._runner = Runner(agent, self.participant)
         self._intake = Intake(self.participant, self._mailroom, self._runner)
         self._inbox = Inbox(agent, self.participant, self._mailroom)
+        self._presence = Presence(agent, self.participant, self._runner)
         self._take_over = take_over
         self._epoch = 0  # While it stands by.
-        self._yielded = 0
         self._stopping = False
-        self._watched_since = time.time()
-        self._last_card: tuple[float, str] = (0, "")
         self._life = Background()
         self._service = Background()
         self.standby_reason: str | None = None
@@ -57,9 +55,8 @@ class Host:
     async def start(self) -> None:
         """Returns when the agent serves, or knows that it must stand by."""
         await self._contend()
-        self._session.transport.on_reconnect.append(self._on_reconnect)
         self._life.spawn(self._watch_ownership())
-        self._life.spawn(self._beat())
+        self._life.spawn(self._presence.beat(lambda: self._epoch))
 
     async def drain(self) -> None:
         """Take nothing new, and give what is running its time to finish."""
@@ -74,12 +71,11 @@ class Host:
         await self._life.cancel()
         if self.participant.active:
             await self._withdraw(flush=True)
-        if self._last_card[0]:
-            await self.participant.within_reason(self._say_goodbye())
+        await self.participant.within_reason(self._presence.say_goodbye(self._epoch))
 
     async def _watch_ownership(self) -> None:
         while not self._stopping:
-            await asyncio.sleep(min(_TICK, self._session.tuning.heartbeat))
+            await asyncio.sleep(min(TICK, self._session.tuning.heartbeat))
             member = self._session.directory.member(self.agent.name)
             if not self._epoch:
                 await self._contend()
@@ -92,12 +88,12 @@ class Host:
                 self._epoch = 0
                 await self._withdraw(flush=False)
                 await self._session.directory.sync()
-                self._yielded = member.owner.epoch
+                self._presence.yielded = member.owner.epoch
 
     async def _ask_for_everything_again(self) -> None:
         """A new epoch makes callers send their open tasks again; our own children answer again."""
         epoch = self._epoch + 1
-        if await self._announce(epoch, "serving") and await self._session.directory.sync():
+        if await self._presence.announce(epoch, "serving") and await self._session.directory.sync():
             await self.participant.transact(lambda tx: tx.store.set_meta("epoch", str(epoch)))
             await self.participant.transact(caller.send_all_again)
 
@@ -106,7 +102,9 @@ class Host:
         directory, seat, name = self._session.directory, self._seat, self.agent.name
         stored_epoch = await self._briskly(self.participant.transact(self._yield_to_owner))
         member = directory.member(name)
-        since = max(self._watched_since, self._session.transport.connected_since or time.time())
+        since = max(
+            self._presence.heard_since, self._session.transport.connected_since or time.time()
+        )
         patience = 0 if self._take_over else seat.tuning.takeover
         epoch = epoch_to_serve(member, seat.ledger_id, stored_epoch, time.time(), since, patience)
         self._take_over = False
@@ -114,7 +112,7 @@ class Host:
             contested = member is not None and member.owner.ledger != seat.ledger_id
             await self._briskly(self._declare())
             # Under an alarm no card gets through, and the agent is needed to drain its queues.
-            confirmed = await self._announce(epoch, "serving") and await directory.sync()
+            confirmed = await self._presence.announce(epoch, "serving") and await directory.sync()
             member = directory.member(name)
             if (member and member.owns(seat.ledger_id, epoch)) or not (confirmed or contested):
                 await self._serve(epoch)
@@ -126,7 +124,7 @@ class Host:
                 "replicas, give them one BUS_LEDGER; if the other is lost, start with --take-over"
             )
             log.warning("%s", self.standby_reason)
-            await self._announce(0, "standby")
+            await self._presence.announce(0, "standby")
 
     def _yield_to_owner(self, tx: Tx) -> int:
         """The ledger's own epoch: none, once it has seen a higher one elsewhere."""
@@ -138,7 +136,7 @@ class Host:
             and member.owner.epoch > epoch > 0
         ):
             dropped = recovery.abdicate(tx)
-            self._yielded = member.owner.epoch
+            tx.after(partial(setattr, self._presence, "yielded", member.owner.epoch))
             tx.store.set_meta("epoch", "0")
             message = "%s drops %d open tasks; their callers send them to its new ledger"
             tx.after(lambda: log.warning(message, self.agent.name, dropped) if dropped else None)
@@ -190,50 +188,6 @@ class Host:
             f"{self.agent.name} cannot start", self.participant.ledger
         ):
             return await work
-
-    async def _beat(self) -> None:
-        heartbeat = self._session.tuning.heartbeat
-        while True:
-            await asyncio.sleep(min(_TICK, heartbeat / 2))
-            status = "standby" if not self._epoch else "serving" if self._runner.room else "full"
-            sent_at, sent = self._last_card
-            age = time.monotonic() - sent_at
-            if age >= heartbeat - _TICK or (status != sent and age >= min(1, heartbeat)):
-                await self._announce(self._epoch, status)
-
-    def _on_reconnect(self) -> None:
-        self._last_card = (1, "")  # Long ago, so the next beat sends a card.
-
-    async def _say_goodbye(self) -> None:
-        unfinished = await self.participant.transact(lambda tx: tx.store.unfinished())
-        if self._session.transport.connected_since:
-            await self._announce(self._epoch, "left", unfinished)
-
-    async def _announce(self, epoch: int, status: str, unfinished: int = 0) -> bool:
-        agent, tuning = self.agent, self._session.tuning
-        card = Card(
-            name=agent.name,
-            process=self._session.process,
-            at=now(),
-            heartbeat=tuning.heartbeat,
-            status=status,
-            description=agent.description,
-            roles=agent.roles,
-            skills=agent.skills,
-            topics=self._topics,
-            ledger=self._seat.ledger_id,
-            epoch=epoch,
-            yielded=self._yielded,
-            running=self._runner.places.taken,
-            waiting=self._runner.waiting,
-            open=unfinished,
-        )
-        self._last_card = time.monotonic(), status
-        blocked = await self._session.transport.is_blocked()
-        confirmed = not blocked and await self._session.directory.publish(card, tuning.timeout / 2)
-        if not confirmed:  # If our cards do not get through, the owner's silence proves nothing.
-            self._watched_since = time.time()
-        return confirmed
 
     @property
     def _topics(self) -> tuple[str, ...]:

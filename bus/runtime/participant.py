@@ -25,6 +25,7 @@ from bus.transport.base import Consumer
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
+_SENT_WITHIN = 1.0
 
 
 class Participant:
@@ -40,6 +41,7 @@ class Participant:
         self.ledger = Committer(new_driver(), self._new_tx)
         self.outbox = Outbox(session.transport, self.ledger, self.seat)
         self.active = False
+        self.unsent: tuple[int, float] = (0, 0)  # How many are overdue, and since when.
         self._reaping: set[str] = set()
         self._background = Background()
 
@@ -157,4 +159,7 @@ class Participant:
 
         while True:
             if not await self.transact(upkeep):
+                self.unsent = await self.transact(
+                    lambda tx: tx.store.mail_made_before(tx.now - _SENT_WITHIN)
+                )
                 await asyncio.sleep(self.session.tuning.heartbeat)

@@ -2,18 +2,25 @@
 
 import asyncio
 import contextlib
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from bus.background import unwatched
 from bus.errors import BusError, Conflict, DeadlineExceeded, InvalidMessage
+from bus.ledger.rows import TaskRow
 from bus.rules.admission import capped
 from bus.runtime import recorded, threads
 from bus.runtime.attempt import Attempt, Step, current_step
 from bus.runtime.retry import Retry, retrying
 from bus.transactions import attempts
+from bus.transactions.tx import Tx
 from bus.wire.codec import check_limits, clip, digest
 from bus.wire.context import Failure
 from bus.wire.failures import revive
+
+SLOW = 1.0  # Only a step that takes this long is shown to operators while it runs.
 
 
 @dataclass(frozen=True)
@@ -56,10 +63,7 @@ async def run_step(attempt: Attempt, name: str, call: Call, retry: Retry) -> Any
             attempt.threads if threaded else contextlib.nullcontext(),
             attempt.stepping(step),
         ):
-            body, error = await _outcome(attempt, step, call, retry, arguments)
-            await attempt.commit(
-                lambda tx, row: attempts.record_step(tx, row, step.memo, name, body)
-            )
+            body, error = await _run_and_record(attempt, step, call, retry, arguments)
     except asyncio.CancelledError:
         attempt.claimed -= {step.memo, *step.claims}  # The handler's own timeout may try it again.
         raise
@@ -69,6 +73,31 @@ async def run_step(attempt: Attempt, name: str, call: Call, retry: Retry) -> Any
         attempt.past.memos[step.memo] = body
     attempt.occupant.cleared()
     return recorded.replay(function, body, error)
+
+
+async def _run_and_record(
+    attempt: Attempt, step: Step, call: Call, retry: Retry, arguments: str
+) -> tuple[bytes, Exception | None]:
+    began = time.time()
+
+    def event(kind: str, code: str | None = None) -> Callable[[Tx, TaskRow], None]:
+        return lambda tx, row: attempts.step_event(tx, row, kind, step.memo, step.name, began, code)
+
+    def record(tx: Tx, row: TaskRow) -> None:
+        attempts.record_step(tx, row, step.memo, body)
+        event("step", type(error).__name__ if error else None)(tx, row)
+
+    slow = attempt.loop.call_later(SLOW, lambda: unwatched(attempt.submit(event("step-running"))))
+    try:
+        body, error = await _outcome(attempt, step, call, retry, arguments)
+    except BaseException:
+        if slow.when() <= attempt.loop.time():
+            unwatched(attempt.submit(event("step", "interrupted")))
+        raise
+    finally:
+        slow.cancel()
+    await attempt.commit(record)
+    return body, error
 
 
 async def _once(attempt: Attempt, step: Step, call: Call) -> Any:

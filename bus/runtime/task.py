@@ -179,7 +179,7 @@ class Task:
         if body := attempt.past.memos.get(memo):
             wake_at = float(body)
         else:
-            await attempt.commit(lambda tx, row: tx.store.set_memo(row.ref, memo, b"%f" % wake_at))
+            await attempt.commit(lambda tx, row: attempts.record_sleep(tx, row, memo, wake_at))
         if wake_at > time.time():
             async with attempt.waiting():
                 await asyncio.sleep(wake_at - time.time())

@@ -30,10 +30,22 @@ def made_progress(tx: Tx, row: TaskRow) -> None:
         tx.store.update(row, crashes=0, company=None)
 
 
-def record_step(tx: Tx, row: TaskRow, memo: str, name: str, body: bytes) -> None:
+def record_step(tx: Tx, row: TaskRow, memo: str, body: bytes) -> None:
     made_progress(tx, row)
     tx.store.set_memo(row.ref, memo, body)
-    tx.event("step", row.id, tx.seat.name, row.caller, text=name, attempt=row.attempt)
+
+
+def step_event(
+    tx: Tx, row: TaskRow, event: str, memo: str, name: str, began: float, code: str | None = None
+) -> None:
+    seconds = round(max(0, tx.now - began), 3)
+    step = memo[-12:]  # Tells steps apart when their names are hidden.
+    tx.event(event, row, step=step, text=name, attempt=row.attempt, seconds=seconds, code=code)
+
+
+def record_sleep(tx: Tx, row: TaskRow, memo: str, until: float) -> None:
+    tx.store.set_memo(row.ref, memo, b"%f" % until)
+    tx.event("sleep", row, until=until)
 
 
 def record_usage(tx: Tx, row: TaskRow, chain: Sequence[Hop], in_step: int, loose: int) -> None:
@@ -41,8 +53,9 @@ def record_usage(tx: Tx, row: TaskRow, chain: Sequence[Hop], in_step: int, loose
     tx.store.update(
         row, step_tokens=row.step_tokens + in_step, loose_tokens=max(row.loose_tokens, loose)
     )
+    tx.event("usage", row, tokens=row.own_tokens)
     if capped(chain, "tokens"):
-        usage = Usage(chain=chain, tokens=row.step_tokens + row.loose_tokens)
+        usage = Usage(chain=chain, tokens=row.own_tokens)
         tx.tell(chain[0].agent, usage, row.id, row.expires_at)
 
 

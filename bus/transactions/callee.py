@@ -11,6 +11,7 @@ from bus.transactions.tx import Tx
 from bus.wire.codec import clip
 from bus.wire.context import State
 from bus.wire.envelope import AgentMessage, encode, expires_at, stored, via
+from bus.wire.events import MAX_TEXT, is_task_id
 from bus.wire.failures import as_failed
 from bus.wire.names import folded
 from bus.wire.notes import Attach, Progress, Stop
@@ -40,7 +41,7 @@ def accept(
     tx.store.set_body(row.ref, body)
     if work.bare:
         details = {"text": work.request.command, "reply_to": reply_to, "deadline": row.deadline}
-        tx.event(State.SUBMITTED, task_id, tx.seat.name, work.caller, root=task_id, **details)
+        tx.event(State.SUBMITTED, row, root=task_id, **details)
     if tombstone := next((r for r in rows if r.bare and r.fingerprint is None), None):
         errors = ending_of(stored(tx.store.body(tombstone.ref))).errors
         finish(tx, row, Ending(State.CANCELED, errors=errors))
@@ -71,8 +72,14 @@ def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
     tx.store.set_body(row.ref, body)
     for address in reports.audience(tx, row, for_result=True):
         tx.send(parcel_for(message, body, address))
-    why = {"text": ending.errors[0].message, "code": ending.errors[0].code} if ending.errors else {}
-    tx.event(ending.state, row.id, agent, row.caller, attempt=row.attempt, tokens=row.tokens, **why)
+    tx.event(
+        ending.state,
+        row,
+        attempt=row.attempt,
+        accepted=row.created_at if row.fingerprint else None,
+        tokens=row.own_tokens or None,
+        **_blame(ending, row.id),
+    )
     for child in children:
         why_stop = f"its parent ended as {ending.state}"
         caller.cancel(tx, child, why_stop, out_of_time=ending.out_of_time)
@@ -130,6 +137,16 @@ def find(tx: Tx, task_id: str, sender: str, named_caller: str | None) -> TaskRow
     if named_caller:
         return _sent_by(rows, named_caller)
     return _sent_by(rows, sender) or next(iter(rows), None)
+
+
+def _blame(ending: Ending, task_id: str) -> dict[str, str | None]:
+    """A child's error is named, never quoted: that child may hide its text."""
+    if not ending.errors:
+        return {}
+    cause = next((e.task_id for e in ending.errors if e.task_id not in (None, task_id)), None)
+    first = ending.errors[0]
+    blamed = {"cause": cause} if is_task_id(cause) else {"text": first.message}
+    return {"code": clip(first.code, MAX_TEXT), **blamed}
 
 
 def _sent_by(rows: list[TaskRow], sender: str) -> TaskRow | None:

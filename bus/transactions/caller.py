@@ -8,8 +8,10 @@ from bus.ledger.rows import CallRow
 from bus.rules.lifecycle import takes_update
 from bus.transactions import reports
 from bus.transactions.tx import Tx
+from bus.wire.codec import clip
 from bus.wire.context import Failure, State
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored
+from bus.wire.events import MAX_TEXT
 from bus.wire.notes import Admit, Attach, Closed, Outcome, Progress, Stop, Terms, Verdict
 from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ControlSignal, ExecutionRequest, Signal
@@ -47,8 +49,9 @@ def open_call(tx: Tx, draft: Draft, ticket: str | None = None) -> tuple[CallRow,
         tx.store.forget(known)
     tx.store.insert(row)
     tx.store.set_body(row.id, draft.body)
+    _note_submission(tx, row, draft.message)
     if row.admitted:
-        _submit(tx, row, draft.message, draft.body, ticket)
+        _send_request(tx, row, draft.message, draft.body, ticket)
     else:
         _ask_keeper(tx, row, draft.message)
     return row, True
@@ -108,6 +111,7 @@ def cancel(
         return
     if row.canceled_at is None and not out_of_time:
         tx.store.update(row, canceled_at=tx.now, cancel_reason=reason)
+        tx.event("canceling", row)
         tx.touch(row.id)
     _send_stop(tx, row, out_of_time=out_of_time, home=home)
 
@@ -146,7 +150,8 @@ def on_verdict(tx: Tx, call_id: str, verdict: Verdict) -> None:
     else:
         tx.store.update(row, admitted=1)
         body = tx.store.body(row.id)
-        _submit(tx, row, stored(body), body)
+        _send_request(tx, row, stored(body), body, None)
+        tx.event("admitted", row)
         tx.touch(row.id)
 
 
@@ -175,12 +180,14 @@ def on_result(tx: Tx, call_id: str, message: AgentMessage, body: bytes) -> bool:
 
 
 def on_unroutable(tx: Tx, row: CallRow) -> None:
+    error = NoRoute(f"the queue of {row.agent!r} is gone; start that agent again")
+    ending = stopped(State.REJECTED, error, row.agent, row.id)
     if row.parent is None:
         tx.store.forget(row)  # Its key is free again.
         tx.touch(row.id)
+        _note_ending(tx, row, ending)
     else:
-        error = NoRoute(f"the queue of {row.agent!r} is gone; start that agent again")
-        _end_here(tx, row, stopped(State.REJECTED, error, row.agent, row.id))
+        _end_here(tx, row, ending)
 
 
 def refuse(tx: Tx, row: CallRow, refusal: Failure) -> None:
@@ -192,18 +199,21 @@ def refuse(tx: Tx, row: CallRow, refusal: Failure) -> None:
 def _end_here(tx: Tx, row: CallRow, ending: Ending) -> None:
     """For a task that never reached its agent."""
     message = result_message(ending, row.id, row.agent, row.caller, ttl=0)
-    error = ending.errors[0]
-    parent = row.parent and row.parent.partition("/")[0]
+    _note_ending(tx, row, ending)
+    _end(tx, row, message, message.to_json())
+
+
+def _note_ending(tx: Tx, row: CallRow, ending: Ending) -> None:
+    """For an ending that the task's agent does not put into the events."""
+    error = ending.errors[0] if ending.errors else None
+    tokens = ending.output and ending.output.metrics.tokens_consumed
     tx.event(
         ending.state,
-        row.id,
-        row.agent,
-        row.caller,
-        parent=parent,
-        text=error.message,
-        code=error.code,
+        row,
+        text=error and error.message,
+        code=error and clip(error.code, MAX_TEXT),
+        tokens=min(tokens, _MOST_TOKENS) if tokens else None,
     )
-    _end(tx, row, message, message.to_json())
 
 
 def _end(tx: Tx, row: CallRow, message: AgentMessage, body: bytes) -> None:
@@ -211,6 +221,8 @@ def _end(tx: Tx, row: CallRow, message: AgentMessage, body: bytes) -> None:
         chain = _terms(stored(tx.store.body(row.id))).chain
         tx.tell(chain[0].agent, Closed(chain=chain), row.id, row.expires_at)
     ending = ending_of(message)
+    if not (isinstance(message.bus, Outcome) and message.bus.in_events):
+        _note_ending(tx, row, ending)
     seq = message.bus.seq if isinstance(message.bus, Outcome) else max(row.seq, 0) + 1
     keep_until = max(row.expires_at, tx.now + tx.seat.tuning.retention)
     tx.store.update(row, state=ending.state.value, seq=seq, ended_at=tx.now, expires_at=keep_until)
@@ -235,17 +247,13 @@ def _settle(tx: Tx, row: CallRow, tokens: int, prompts: str) -> None:
             reports.show_prompts(tx, parent, reports.own_prompts(parent))
 
 
-def _submit(
-    tx: Tx, row: CallRow, message: AgentMessage, body: bytes, ticket: str | None = None
-) -> None:
-    _send_request(tx, row, message, body, ticket)
+def _note_submission(tx: Tx, row: CallRow, message: AgentMessage) -> None:
     terms, request = _terms(message), message.payload
     assert isinstance(request, ExecutionRequest)
     tx.event(
         State.SUBMITTED,
-        row.id,
-        row.agent,
-        row.caller,
+        row,
+        keeper=None if row.admitted else terms.chain[0].agent,
         parent=terms.chain[-2].task if row.parent else None,
         root=terms.chain[0].task,
         trace=terms.trace,

@@ -52,6 +52,8 @@ def ask(tx: Tx, row: TaskRow, prompt: Prompt, asked: str, timeout: float | None)
                 raise Refused(limit, code="too_many_prompts")
             tx.store.set_memo(row.ref, memo_name(prompt.id), orjson.dumps(question))
             reports.show_prompts(tx, row, [*own, prompt])
+            buttons = [button.model_dump() for button in prompt.buttons]
+            tx.event("question", row, prompt=prompt.id, text=prompt.question, buttons=buttons)
     return question
 
 
@@ -63,6 +65,7 @@ def close(tx: Tx, row: TaskRow, prompt_id: UUID, outcome: Question) -> Question:
         tx.store.set_memo(row.ref, memo_name(prompt_id), orjson.dumps(question))
         reports.show_prompts(tx, row, [p for p in reports.own_prompts(row) if p.id != prompt_id])
         tx.touch(str(prompt_id))
+        tx.event("answered", row, prompt=prompt_id, code=question.get("closed"))
     return question
 
 

@@ -80,7 +80,7 @@ def claim(tx: Tx, limit: int) -> tuple[list[tuple[TaskRow, bytes]], bool]:
             _fail_poison(tx, row, body)
         else:
             tx.store.update(row, owner=tx.seat.process.id, attempt=row.attempt + 1)
-            tx.event("resumed", row.id, tx.seat.name, row.caller, attempt=row.attempt)
+            tx.event("resumed", row, attempt=row.attempt)
             claimed.append((row, body))
     return claimed, len(orphans) == limit
 

@@ -35,7 +35,7 @@ def announce(tx: Tx, row: TaskRow) -> None:
 def report(tx: Tx, row: TaskRow, text: str, step: str | None) -> None:
     announce(tx, row)
     _update(tx, row, read_prompts(row.prompts), text, step)
-    tx.event("progress", row.id, tx.seat.name, row.caller, text=text)
+    tx.event("progress", row, text=text)
 
 
 def own_prompts(row: TaskRow) -> list[Prompt]:
@@ -95,8 +95,7 @@ def _update(
 ) -> None:
     state = State.INPUT_REQUIRED if prompts else State.WORKING
     if state != row.state:
-        question = prompts[0].question if prompts else None
-        tx.event(state, row.id, tx.seat.name, row.caller, attempt=row.attempt, text=question)
+        tx.event(state, row, seq=row.seq + 1, attempt=row.attempt, accepted=row.created_at)
     tx.store.update(row, state=state.value, seq=row.seq + 1, prompts=write_prompts(prompts))
     note = Progress(
         state=state, seq=row.seq, text=text, step=step, prompts=prompts, tokens=row.tokens

@@ -9,7 +9,7 @@ from uuid import UUID
 
 import orjson
 
-from bus.ledger.rows import OutboxRow, ProcessRow
+from bus.ledger.rows import CallRow, OutboxRow, ProcessRow, TaskRow
 from bus.ledger.store import Store
 from bus.settings import Tuning
 from bus.wire import events
@@ -33,6 +33,7 @@ class Seat:
     is_agent: bool
     ledger_id: str = ""
     epoch: int = 1
+    hide_text: bool = False
     seated: bool = True  # False once it has left the ledger.
     _tickets: "count[int]" = field(default_factory=count)
 
@@ -73,7 +74,7 @@ class Tx:
 
     def send(self, parcel: Parcel, ticket: str | None = None) -> None:
         ticket = ticket or self.seat.ticket()
-        self.store.insert(outbox_row(ticket, self.seat.process.id, parcel))
+        self.store.insert(outbox_row(ticket, self.seat.process.id, self.now, parcel))
         self.outgoing.append((ticket, parcel))
 
     def post(self, message: AgentMessage, address: Address, reply_to: str | None = None) -> None:
@@ -93,12 +94,23 @@ class Tx:
     def bury(self, parcel: Parcel, reason: str, detail: str) -> None:
         self.send(dead_letter(self.seat.topology, parcel, reason, detail, self.seat.name, self.now))
 
-    def event(self, event: str, task: str, agent: str, caller: str, **details: Any) -> None:
-        line = {"v": events.VERSION, "at": self.now, "event": event, "task": task, "agent": agent}
-        line["caller"] = caller
+    def event(self, event: str, task: TaskRow | CallRow, **details: Any) -> None:
+        """For operators. Every text in an event passes through here, and may be hidden."""
+        line = {
+            "v": events.VERSION,
+            "at": self.now,
+            "event": event,
+            "task": task.id,
+            "agent": task.agent if isinstance(task, CallRow) else self.seat.name,
+            "caller": clip(task.caller, events.MAX_TEXT),
+        }
         line |= {key: value for key, value in details.items() if value is not None}
-        if "text" in line:
-            line["text"] = clip(details["text"], events.MAX_TEXT)
+        if self.seat.hide_text or (isinstance(task, CallRow) and task.hide_text):
+            line.pop("text", None)
+            line.pop("buttons", None)
+        elif "text" in line:
+            limit = events.MAX_QUESTION if "prompt" in line else events.MAX_TEXT
+            line["text"] = clip(details["text"], limit)
         self._events.append(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
 
     def touch(self, subject: str) -> None:
@@ -126,7 +138,7 @@ class Tx:
         self._on_commit(self)
 
 
-def outbox_row(ticket: str, owner: str, parcel: Parcel) -> OutboxRow:
+def outbox_row(ticket: str, owner: str, now: float, parcel: Parcel) -> OutboxRow:
     label = (
         *parcel.address,
         parcel.message_id,
@@ -137,7 +149,9 @@ def outbox_row(ticket: str, owner: str, parcel: Parcel) -> OutboxRow:
         parcel.persistent,
         parcel.headers,
     )
-    return OutboxRow(id=ticket, owner=owner, label=orjson.dumps(label), body=parcel.body)
+    return OutboxRow(
+        id=ticket, owner=owner, made_at=now, label=orjson.dumps(label), body=parcel.body
+    )
 
 
 def parcel_in(row: OutboxRow) -> Parcel:

@@ -17,17 +17,21 @@ class Card(Model):
     process: str = ""
     at: Timestamp
     heartbeat: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 5.0
-    status: Literal["serving", "full", "standby", "left"] = "serving"
+    status: Literal["serving", "full", "standby", "left", "retired"] = "serving"
     description: str = ""
     roles: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()
     topics: tuple[str, ...] = ()
+    hide_text: bool = False  # Its callers leave their text out of the events.
     ledger: str = ""
     epoch: Count = 1  # 0 while the process stands by.
     yielded: Count = 0  # The owner's epoch when this process last gave the agent up.
     running: Count = 0
     waiting: Count = 0
     open: Count = 0  # On leaving: the open tasks and unsent messages in its ledger.
+    unsent: Count = 0  # Messages that its ledger holds, and the broker has been slow to take.
+    unsent_age: Count = 0  # Of the oldest, in seconds.
+    problem: str = ""  # Why its ledger cannot be written.
 
 
 class Roster(Model):

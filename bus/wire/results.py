@@ -107,7 +107,9 @@ def result_message(
         )
     result = ExecutionResult(run_id=run_id, output=output, success=not ending.errors, error=error)
     form = "json" if ending.is_json else "text"
-    note = Outcome(state=ending.state, seq=seq, format=form, errors=ending.errors, bare=bare)
+    note = Outcome(
+        state=ending.state, seq=seq, format=form, errors=ending.errors, bare=bare, in_events=True
+    )
     return compose(
         MessageType.RESPONSE, agent, caller, result, ttl=ttl, correlation_id=run_id, note=note
     )

@@ -1,0 +1,54 @@
+"""Reading the team's events, from the newest back."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from bus.errors import Unreachable
+from bus.runtime.session import Session
+from bus.runtime.streams import StreamReader, last_offset, reading
+from bus.wire.topology import Queue
+
+_FIRST_WINDOW = 200
+_WIDEST_WINDOW = 20_000
+
+
+async def end_of_events(session: Session) -> int:
+    async with session.in_time("cannot read the events"):
+        return await last_offset(session.transport, _stream(session), session.tuning.timeout)
+
+
+async def backwards(session: Session, end: int) -> AsyncGenerator[bytes | None]:
+    """Each body up to `end`, in windows that go back in time: most questions are about now.
+
+    `None` ends a window: by then, all that came after the window's start has been given.
+    """
+    width = _FIRST_WINDOW
+    while end >= 0:
+        start, offset, oldest = max(0, end - width + 1), -1, None
+        async with following(session, start) as reader:
+            while offset < end:
+                found = await reader.next(3 * session.tuning.timeout)
+                if found is None:
+                    why = await session.transport.diagnose()
+                    raise Unreachable(f"cannot read the events: {why}")
+                offset = found[0]
+                oldest = offset if oldest is None else oldest
+                if offset <= end:
+                    yield found[1].body
+        yield None
+        if oldest is None or oldest > end:  # Retention has removed the rest.
+            return
+        end, width = start - 1, min(4 * width, _WIDEST_WINDOW)
+
+
+@contextlib.asynccontextmanager
+async def following(session: Session, start: int) -> AsyncIterator[StreamReader]:
+    async with contextlib.AsyncExitStack() as stack:
+        async with session.in_time("cannot read the events"):
+            opening = reading(session.transport, _stream(session), start or "first")
+            reader = await stack.enter_async_context(opening)
+        yield reader
+
+
+def _stream(session: Session) -> Queue:
+    return session.topology.shared_queue(session.topology.events)
