@@ -1,105 +1,217 @@
-"""Reading the dead-letter queue."""
+"""Listing, replaying and purging dead letters."""
 
 import asyncio
-import math
-from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any
-from uuid import UUID
+import sys
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+from tempfile import SpooledTemporaryFile
 
-import orjson
-
-from bus.background import happens
+from bus.errors import BusError, Unreachable
+from bus.ops.letters import Cause, DeadLetter, Selection, by_time, causes, in_brief, letter_in
+from bus.ops.revival import NewTask, Stays, revival
+from bus.ops.walk import Walk
+from bus.rules.ids import root_id
 from bus.runtime.connection import Bus, session_of
-from bus.transport.base import Delivery, Subscription
-from bus.wire.parcels import Parcel
+from bus.transport.base import Delivery, Unroutable
+from bus.wire.fields import now
+
+__all__ = [
+    "Cause",
+    "DeadLetter",
+    "Found",
+    "Replayed",
+    "Selection",
+    "causes",
+    "find_dead",
+    "list_dead",
+    "purge_dead",
+    "replay_dead",
+]
 
 DEFAULT_LIMIT = 1000
-_PER_CONSUMER = 1000  # A quorum queue hands one consumer at most 2,000 unacked messages.
-_QUIET = 2.0
+_BODY_BYTES = 64 * 1024 * 1024  # Of bodies in memory at once.
+_AT_ONCE = 32
+_PASSES = 3
+_EVERY_LETTER = Selection()
 
 
 @dataclass(frozen=True)
-class DeadLetter:
-    """`exchange` and `key` are where it was going; `body` is its original bytes."""
+class Found:
+    """`unread` of the queue's `total` letters were not looked at."""
 
-    reason: str
-    detail: str
-    agent: str
-    exchange: str
-    key: str
-    at: datetime | None
-    message_id: str | None
-    body: bytes
+    letters: list[DeadLetter]
+    total: int
+    unread: int
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """A letter that is not `ok` has not been taken from the queue."""
+
+    ref: str
+    ok: bool
+    outcome: str
+    task_id: str | None = None
 
 
 async def list_dead(bus: Bus, limit: int = DEFAULT_LIMIT) -> tuple[list[DeadLetter], int]:
     """Up to `limit` dead letters by time, and how many there are in all. All stay in the queue."""
-    letters, total = await _peek(bus, limit)
-    # The broker's own order changes with each reading.
-    letters.sort(key=lambda letter: letter.at.timestamp() if letter.at else math.inf)
-    return letters, total
+    found = await find_dead(bus, limit=limit)
+    return found.letters, found.total
 
 
-async def _peek(bus: Bus, limit: int) -> tuple[list[DeadLetter], int]:
-    session = session_of(bus)
-    queue = session.topology.shared_queue(session.topology.dead)
+async def find_dead(
+    bus: Bus, selection: Selection = _EVERY_LETTER, *, limit: int | None = None, bodies: bool = True
+) -> Found:
+    """The letters that match, by time. Reading stops at `limit`; bodies stop at 64 MiB."""
+    session, most = session_of(bus), sys.maxsize if limit is None else limit
     letters: list[DeadLetter] = []
-    arrived = asyncio.Event()
+    room, passed_over = _BODY_BYTES if bodies else -1, 0
 
-    def take(delivery: Delivery) -> None:
-        letters.append(_letter(delivery.parcel))
-        arrived.set()
+    def visit(delivery: Delivery) -> None:
+        nonlocal room, passed_over
+        letter = letter_in(delivery.parcel, session.topology)
+        if len(letters) >= most:
+            passed_over += 1
+        elif selection.matches(letter):
+            fits = letter.size <= room
+            room -= letter.size + len(letter.detail) if fits else 0
+            letters.append(letter if fits else in_brief(letter))
 
-    async with session.in_time("cannot read the dead letters"):
-        total = (await session.transport.declare(queue)).ready
-    async with AsyncExitStack() as stack:
-        while (batch := min(min(total, limit) - len(letters), _PER_CONSUMER)) > 0:
-            goal = len(letters) + batch
-            consumer = session.transport.consume(Subscription(queue, take, batch))
-            stack.push_async_callback(consumer.close)
-            async with session.in_time("cannot read the dead letters"):
-                await consumer.started()
-            while len(letters) < goal:
-                arrived.clear()
-                if not await happens(arrived, _QUIET):  # Someone else is reading them too.
-                    return letters, total
-    return letters, total
+    async with Walk(session) as walk:
+        while len(letters) < most:
+            wanted = most - len(letters) if selection == _EVERY_LETTER else sys.maxsize
+            if not await walk.take(visit, wanted):
+                break
+    return Found(by_time(letters), walk.total, max(0, walk.total - walk.seen) + passed_over)
 
 
-def _letter(parcel: Parcel) -> DeadLetter:
-    headers: Any = parcel.headers
-    deaths = headers.get("x-death")
-    death = deaths[0] if isinstance(deaths, list) and deaths else None
-    if "bus-reason" not in headers and isinstance(death, dict):  # The broker's own doing.
-        keys = death.get("routing-keys")
-        reason, queue = str(death.get("reason")), str(death.get("queue"))
-        headers = {
-            "bus-reason": reason,
-            "bus-detail": f"{'its TTL ran out' if reason == 'expired' else reason} in {queue}",
-            "bus-agent": queue.rpartition(".")[2],
-            "bus-exchange": death.get("exchange", ""),
-            "bus-key": keys[0] if isinstance(keys, list) and keys else "",
-            "bus-at": death.get("time"),
-        }
-    at = headers.get("bus-at")
-    if isinstance(at, int) and 0 <= at < 2**37:
-        at = datetime.fromtimestamp(at, UTC)
-    return DeadLetter(
-        reason=str(headers.get("bus-reason", "unknown")),
-        detail=str(headers.get("bus-detail", "")),
-        agent=str(headers.get("bus-agent", "")),
-        exchange=str(headers.get("bus-exchange", "")),
-        key=str(headers.get("bus-key", "")),
-        at=at if isinstance(at, datetime) else None,
-        message_id=_envelope_id(parcel.body) or parcel.message_id,
-        body=parcel.body,
+async def purge_dead(bus: Bus, refs: Iterable[str]) -> int:
+    """Delete these letters for good. Returns how many of them were there."""
+
+    async def delete(_: DeadLetter) -> bool:
+        return True
+
+    wanted = Counter(refs)
+    return wanted.total() - (await _work_through(bus, wanted, delete)).total()
+
+
+async def replay_dead(bus: Bus, refs: Iterable[str]) -> list[Replayed]:
+    """Send these letters again. Each leaves the queue only once the broker has confirmed its copy.
+
+    The outcomes are in the order of `refs`.
+    """
+    order = list(refs)
+    outcomes: dict[str, list[Replayed]] = {}
+    outage: Unreachable | None = None
+
+    async def replay(letter: DeadLetter) -> bool:
+        nonlocal outage
+        if outage:  # Each would wait out the same timeout.
+            done = Replayed(
+                letter.ref, False, "not tried: the broker or the ledger is not answering"
+            )
+        else:
+            try:
+                done = await _replay(bus, letter)
+            except BusError as error:
+                if isinstance(error, Unreachable) and error.code != "queue_full":
+                    outage = error
+                done = Replayed(letter.ref, False, error.message)
+        outcomes.setdefault(letter.ref, []).append(done)
+        return done.ok
+
+    await _work_through(bus, Counter(order), replay)
+    absent = "it is not in the queue: it was replayed or purged, or someone is reading it"
+    return [
+        outcomes[ref].pop() if outcomes.get(ref) else Replayed(ref, False, absent) for ref in order
+    ]
+
+
+async def _replay(bus: Bus, letter: DeadLetter) -> Replayed:
+    session = session_of(bus)
+    plan = revival(letter, session.topology, now())
+    if isinstance(plan, Stays):
+        return Replayed(letter.ref, False, plan.why)
+    if isinstance(plan, NewTask):
+        task_id = await _open_task(bus, plan, f"replay:{letter.ref}")
+        return Replayed(letter.ref, True, f"opened as a new task on {plan.to.agent_id}", task_id)
+    try:
+        await session.post.deliver(plan, session.tuning.timeout)
+    except Unroutable:
+        why = f"the queue for {plan.address.key!r} is gone; start its owner again, or purge it"
+        return Replayed(letter.ref, False, why)
+    return Replayed(letter.ref, True, f"sent again to {plan.address.key}")
+
+
+async def _open_task(bus: Bus, plan: NewTask, key: str) -> str:
+    work, context = plan.work, plan.work.request.context
+    if context.task_id == str(work.id):
+        context = context.model_copy(update={"task_id": str(root_id(bus.team, bus.name, key))})
+    handle = await bus.delegate(
+        plan.to,
+        work.request.command,
+        key=key,
+        data=work.data,
+        artifacts=work.request.input_artifacts,
+        context=context,
+        budget=work.chain[-1].budget,
+        origin=work.origin,
+        requester=work.requester,
+        deadline=max(plan.seconds_allowed, session_of(bus).tuning.deadline),
     )
+    return str(handle.id)
 
 
-def _envelope_id(body: bytes) -> str | None:
-    """The AMQP property is optional, and the client library makes one up where it is missing."""
-    with suppress(ValueError, TypeError, KeyError, AttributeError):
-        return str(UUID(orjson.loads(body)["id"]))
-    return None
+async def _work_through(
+    bus: Bus, refs: Counter[str], act: Callable[[DeadLetter], Awaitable[bool]]
+) -> Counter[str]:
+    """Act on each letter, and remove it if that gives True. Returns the refs that were not met.
+
+    Letters that nothing tells apart share a ref, so refs are counted.
+    """
+    wanted = refs.copy()
+    for _ in range(_PASSES):
+        if not wanted:
+            break
+        async with Walk(session_of(bus)) as walk:
+            while wanted and await _next_batch(bus, walk, wanted, act):
+                pass
+        if not walk.shared:
+            break
+    return wanted
+
+
+async def _next_batch(
+    bus: Bus, walk: Walk, wanted: Counter[str], act: Callable[[DeadLetter], Awaitable[bool]]
+) -> bool:
+    topology = session_of(bus).topology
+    in_hand: deque[tuple[DeadLetter, int, Callable[[], None]]] = deque()
+    # The broker sends a whole batch at once, however large its bodies are.
+    with SpooledTemporaryFile(_BODY_BYTES) as spool:
+
+        def visit(delivery: Delivery) -> None:
+            letter = letter_in(delivery.parcel, topology)
+            if letter.ref in wanted and not spool.closed:
+                start = spool.seek(0, 2)
+                spool.write(letter.body)
+                in_hand.append((replace(letter, body=b""), start, delivery.ack))
+                wanted[letter.ref] -= 1
+                if not wanted[letter.ref]:
+                    del wanted[letter.ref]
+
+        async def work() -> None:
+            while in_hand:
+                letter, start, ack = in_hand.popleft()
+                spool.seek(start)
+                if await act(replace(letter, body=spool.read(letter.size))):
+                    walk.remove(ack)
+
+        took = await walk.take(visit)
+        if in_hand:
+            await walk.hold()
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(_AT_ONCE):
+                    workers.create_task(work())
+    return took

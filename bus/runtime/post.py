@@ -10,7 +10,7 @@ from bus.errors import InvalidMessage, Unreachable
 from bus.settings import Tuning
 from bus.transport.base import Delivery, LinkLost, Nacked, NotSent, Transport
 from bus.wire.envelope import AgentMessage, DeliveryMode, decode, encode, expires_at
-from bus.wire.parcels import Parcel, dead_letter, parcel_for
+from bus.wire.parcels import Parcel, dead_letter, parcel_for, topic_of
 from bus.wire.topology import Address, Topology
 
 log = logging.getLogger("bus")
@@ -59,7 +59,7 @@ class Post:
     def open(self, delivery: Delivery, agent: str) -> AgentMessage | None:
         """The envelope in a delivery. One that is invalid or has expired is disposed of."""
         parcel = delivery.parcel
-        topic = parcel.address.key if parcel.address.exchange == self._topology.topics else None
+        topic = topic_of(self._topology, parcel)
         limits = self._tuning.message_bytes, self._tuning.message_depth
         try:
             message = decode(parcel.body, *limits, reply_to=parcel.reply_to, topic=topic)

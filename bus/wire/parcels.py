@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from uuid import uuid4
 
 from bus.wire.codec import clip
 from bus.wire.envelope import AgentMessage, DeliveryMode, expires_at
+from bus.wire.names import MAX_KEY_BYTES
 from bus.wire.topology import MODE_HEADER, Address, Topology, to_queue
 
 Headers = Mapping[str, object]
+TOPIC_HEADER = "bus-topic"  # On a publish that is sent again to one subscriber alone.
+QUEUE_HEADER = "bus-queue"  # On the dead letter of a replica's own copy: that replica's queue.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,19 +45,36 @@ def parcel_for(
     )
 
 
+def topic_of(topology: Topology, parcel: Parcel) -> str | None:
+    if parcel.address.exchange == topology.topics:
+        return parcel.address.key
+    topic = parcel.headers.get(TOPIC_HEADER)
+    return topic if isinstance(topic, str) and len(topic) <= MAX_KEY_BYTES else None
+
+
+def from_queue(parcel: Parcel, queue: str) -> Parcel:
+    """Notes where to send it again, for when the name of the agent would not say."""
+    return replace(parcel, headers={**parcel.headers, QUEUE_HEADER: queue})
+
+
 def dead_letter(
     topology: Topology, parcel: Parcel, reason: str, detail: str, agent: str, at: float
 ) -> Parcel:
     """The original bytes, with the reason and the original address in headers."""
+    topic = topic_of(topology, parcel)
+    address = parcel.address if topic is None else Address(topology.topics, topic)
     headers = {
         "bus-v": 1,
+        "bus-letter": uuid4().hex,
         "bus-reason": reason,
         "bus-detail": clip(detail, 2000),
         "bus-agent": agent,
-        "bus-exchange": parcel.address.exchange,
-        "bus-key": parcel.address.key,
+        "bus-exchange": address.exchange,
+        "bus-key": address.key,
         "bus-at": int(at),
     }
+    if isinstance(queue := parcel.headers.get(QUEUE_HEADER), str):
+        headers[QUEUE_HEADER] = clip(queue, MAX_KEY_BYTES)
     return replace(
         parcel, address=to_queue(topology.dead), expires_at=None, persistent=True, headers=headers
     )
