@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 # C0 and C1 controls, Unicode's line breaks and direction overrides, and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -38,17 +39,42 @@ def write_text(text: str) -> None:
 
 
 def write_json(value: object) -> None:
-    text = json.dumps(value, ensure_ascii=False, indent=2 if sys.stdout.isatty() else None)
-    write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
+    write(json_line(value))
+
+
+def json_line(value: object, *, indented: bool = True) -> str:
+    """One line, unless it is for a terminal and may be `indented`."""
+    indent = 2 if indented and sys.stdout.isatty() else None
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
+
+
+@dataclass(frozen=True)
+class Styled:
+    """A table's cell with a colour of our choosing. Its leading spaces are kept."""
+
+    text: str
+    style: str = ""
 
 
 def write_table(rows: Sequence[Mapping[str, object]]) -> None:
+    write(table_text(rows))
+
+
+def table_text(rows: Sequence[Mapping[str, object]]) -> str:
     """A line for each row; or a block for each, on a terminal that is too narrow for that."""
+    if not rows:
+        return ""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    cells = [{name: Text(one_line(str(value))) for name, value in row.items()} for row in rows]
+    def drawable(value: object) -> Text:
+        cell = value if isinstance(value, Styled) else Styled(str(value).lstrip())
+        indent = " " * (len(cell.text) - len(cell.text.lstrip(" ")))
+        return Text.assemble((indent + one_line(cell.text), cell.style))
+
+    cells = [{name: drawable(value) for name, value in row.items()} for row in rows]
     table = Table(box=None, pad_edge=False)
     for name in rows[0]:
         table.add_column(name.upper(), no_wrap=True)
@@ -70,7 +96,7 @@ def write_table(rows: Sequence[Mapping[str, object]]) -> None:
     table.columns[-1].no_wrap, table.columns[-1].overflow = False, "fold"
     with console.capture() as drawn:
         console.print(table)
-    write("\n".join(line.rstrip() for line in drawn.get().rstrip().splitlines()) + "\n")
+    return "\n".join(line.rstrip() for line in drawn.get().rstrip().splitlines()) + "\n"
 
 
 def write(text: str) -> None:

@@ -9,7 +9,8 @@ _SPAN = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(d|h|m|min|s|)\s*", re.IGNORECASE)
 
 
 def iso(timestamp: float) -> str:
-    return datetime.fromtimestamp(timestamp, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    moment = datetime.fromtimestamp(timestamp, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def span(seconds: float) -> str:

@@ -17,7 +17,7 @@ _LOOK_UP_EVERY = 0.2
 
 
 class StreamReader:
-    def __init__(self, transport: Transport, stream: Queue, start: Offset) -> None:
+    def __init__(self, transport: Transport, stream: Queue, start: Offset | None) -> None:
         self._arrived: asyncio.Queue[Delivery] = asyncio.Queue()  # Bounded by the prefetch.
         self.consumer = transport.consume(
             Subscription(stream, self._arrived.put_nowait, _PREFETCH, start)
@@ -25,18 +25,26 @@ class StreamReader:
 
     async def next(self, within: float | None = None) -> tuple[int, Parcel] | None:
         """The next message and its offset, or `None` if none comes in time."""
-        try:
-            async with asyncio.timeout(within):
-                delivery = await self._arrived.get()
-        except TimeoutError:
+        delivery = await self.delivery(within)
+        if delivery is None:
             return None
         delivery.ack()
         return delivery.offset or 0, delivery.parcel
 
+    async def delivery(self, within: float | None) -> Delivery | None:
+        """The same, not yet acked."""
+        if not self._arrived.empty():  # A timer would cost more than the message.
+            return self._arrived.get_nowait()
+        try:
+            async with asyncio.timeout(within):
+                return await self._arrived.get()
+        except TimeoutError:
+            return None
+
 
 @contextlib.asynccontextmanager
 async def reading(
-    transport: Transport, stream: Queue, start: Offset
+    transport: Transport, stream: Queue, start: Offset | None
 ) -> AsyncIterator[StreamReader]:
     reader = StreamReader(transport, stream, start)
     try:

@@ -1,0 +1,144 @@
+"""Why an open task has not ended, whether that needs someone, and what they can do. No I/O."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from bus.ops.history import SHORT_ID, History
+from bus.ops.records import TaskRecord
+from bus.ops.words import span
+from bus.rules.routing import AgentInfo
+from bus.wire.context import State
+
+QUIET = 300.0  # A task that shows no sign of life for this long counts as stuck.
+_GRACE = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """`kind` is stable. `at` is the task where the trouble lies, which may be a descendant."""
+
+    kind: str
+    why: str
+    at: str
+    stuck: bool = False
+    fix: str | None = None
+
+
+class Waits:
+    """The reasons at one moment. Each task is judged once, however many parents ask."""
+
+    def __init__(
+        self, history: History, agents: Iterable[AgentInfo], now: float, quiet: float = QUIET
+    ) -> None:
+        self.history = history
+        self.now = now
+        self._agents = {agent.name: agent for agent in agents}
+        self._quiet = quiet
+        self._judged: dict[str, Wait] = {}
+
+    def of(self, record: TaskRecord) -> Wait | None:
+        if record.is_open and record.id not in self._judged:
+            for _, each in reversed(list(self.history.tree(record))):  # Children first.
+                if each.is_open and each.id not in self._judged:
+                    self._judged[each.id] = self._judge(each)
+        return self._judged.get(record.id)
+
+    def is_stuck(self, record: TaskRecord) -> bool:
+        wait = self.of(record)
+        return wait is not None and wait.stuck
+
+    def _judge(self, task: TaskRecord) -> Wait:
+        if task.awaits_admission:
+            return self._admission(task)
+        if wait := self._absent(task, task.agent) or self._unconfirmed_end(task):
+            return wait
+        below = [w for child in self.history.children(task) if (w := self._judged.get(child.id))]
+        own = [wait for wait in (self._question(task), self._step(task)) if wait]
+        waits = own + ([self._children(below)] if below else [])
+        return max(waits, key=lambda wait: wait.stuck) if waits else self._otherwise(task)
+
+    def _admission(self, task: TaskRecord) -> Wait:
+        assert task.keeper
+        if absent := self._absent(task, task.keeper):
+            return replace(absent, why=f"it waits to be admitted to its tree, and {absent.why}")
+        why = "it waits for a place in its tree, whose open_tasks are all taken"
+        return Wait("admission", why, task.id)
+
+    def _absent(self, task: TaskRecord, name: str) -> Wait | None:
+        agent = self._agents.get(name)
+        if agent and agent.problem:
+            fix = f"make the ledger of {name} writable again"
+            return Wait("ledger", f"{name} {agent.problem}", task.id, True, fix)
+        if agent is None or agent.live:
+            return None
+        why = f"{name} has been offline for {span(self.now - agent.last_seen)}"
+        fix = f"start {name} with `bus run`"
+        if agent.standby:
+            fix = f"start {name} on its own ledger; if that is lost, `bus run --take-over`"
+        return Wait("offline", why + self._past_due(task), task.id, True, fix)
+
+    def _past_due(self, task: TaskRecord) -> str:
+        if task.details.canceling_since:
+            return "; a cancel waits for it"
+        return "; the deadline has passed" if self.now > (task.deadline or self.now) else ""
+
+    def _unconfirmed_end(self, task: TaskRecord) -> Wait | None:
+        since, what = task.details.canceling_since, "it was canceled"
+        if since is None:
+            since, what = task.deadline or self.now, "its deadline passed"
+        if since >= self.now:
+            return None
+        why = f"{what} {span(self.now - since)} ago, and {task.agent} has not confirmed that"
+        stuck = self.now - since > _GRACE
+        fix = f"`bus cancel {task.id[:SHORT_ID]}` tells it again; see also `bus doctor`"
+        return Wait("ending", why, task.id, stuck, fix if stuck else None)
+
+    def _question(self, task: TaskRecord) -> Wait | None:
+        for question in task.open_questions:
+            waited = self.now - (question.asked_at or self.now)
+            words = "a question" if question.text is None else f'"{question.text[:120]}"'
+            why = f"{task.agent} asked {words} {span(waited)} ago"
+            fix = f"`bus answer {task.id[:SHORT_ID]}`"
+            return Wait("question", why, task.id, waited > self._quiet, fix)
+        return None
+
+    def _step(self, task: TaskRecord) -> Wait | None:
+        for step in task.running_steps:
+            name = "a step" if step.name is None else f'step "{step.name}"'
+            why = f"{name} of {task.agent} has run for {span(self.now - step.began_at)}"
+            return self._unless_quiet(task, "step", why)
+        return None
+
+    def _children(self, below: list[Wait]) -> Wait:
+        first = max(below, key=lambda wait: (wait.stuck, wait.kind == "question"))
+        reason = first.why.split(": ", 1)[1] if first.kind == "children" else first.why
+        count = "a child" if len(below) == 1 else f"{len(below):,} children"
+        return replace(first, kind="children", why=f"it waits for {count}: {reason}")
+
+    def _otherwise(self, task: TaskRecord) -> Wait:
+        agent = self._agents.get(task.agent)
+        if task.details.sleeps_until > self.now:
+            left = span(task.details.sleeps_until - self.now)
+            return Wait("sleep", f"{task.agent} sleeps for another {left}", task.id)
+        if task.state is not State.SUBMITTED or task.attempts:
+            silent = self.now - self._last_sign(task)
+            why = f"{task.agent} is working; its last sign was {span(silent)} ago"
+            return self._unless_quiet(task, "working", why)
+        waited = self.now - task.last_event_at
+        stuck = waited > self._quiet
+        if agent and agent.status == "full":
+            why = f"{task.agent} is full, with {agent.running:,} running"
+            fix = f"add a replica of {task.agent}, or raise its concurrency"
+            return Wait("full", why, task.id, stuck, fix)
+        why = f"{task.agent} has not taken it in {span(waited)}"
+        fix = "see `bus queues`, and `bus dead list` for a request that could not be read"
+        return Wait("queued", why, task.id, stuck, fix if stuck else None)
+
+    def _unless_quiet(self, task: TaskRecord, kind: str, why: str) -> Wait:
+        stuck = self.now - self._last_sign(task) > self._quiet
+        fix = f"see the log of {task.agent}, or `bus cancel {task.id[:SHORT_ID]}`"
+        return Wait(kind, why, task.id, stuck, fix if stuck else None)
+
+    def _last_sign(self, task: TaskRecord) -> float:
+        children = (child.last_event_at for child in self.history.children(task))
+        return max(task.last_event_at, min(task.details.sleeps_until, self.now), *children)
