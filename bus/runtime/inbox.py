@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bus.background import Background
@@ -13,7 +13,7 @@ from bus.ledger.rows import ReceiptRow
 from bus.rules import crashes
 from bus.rules.assignment import phases_for
 from bus.rules.routing import topic_matches, wants_reply
-from bus.runtime import threads
+from bus.runtime import threads, tracing
 from bus.runtime.agent import Agent, Handler, handlers_of
 from bus.runtime.mailroom import Mailroom
 from bus.runtime.participant import Participant
@@ -36,7 +36,7 @@ from bus.wire.failures import as_failed, describe
 from bus.wire.fields import now
 from bus.wire.names import folded
 from bus.wire.notes import Receipt
-from bus.wire.parcels import parcel_for
+from bus.wire.parcels import from_queue, parcel_for
 from bus.wire.topology import REPLAY_HEADER, Queue
 
 log = logging.getLogger("bus")
@@ -48,6 +48,7 @@ class Handling:
     """The message in hand. `passed_on` means that its handler answered or forwarded it itself."""
 
     message: AgentMessage
+    agent: str
     passed_on: bool = False
 
 
@@ -107,6 +108,8 @@ class Inbox:
         self._background.spawn(self._process(delivery, message, copy=False))
 
     def _receive_copy(self, delivery: Delivery) -> None:
+        assert self._copies
+        delivery = replace(delivery, parcel=from_queue(delivery.parcel, self._copies.name))
         if message := self._session.post.open(delivery, self._agent.name):
             self._background.spawn(self._process(delivery, message, copy=True))
 
@@ -179,14 +182,25 @@ class Inbox:
             why = "it has no handler for this message; add one with @agent.on_message"
             errors = describe(Refused(why, code="no_handler"), name)
             return await self._give_up(delivery, message, "no_handler", errors)
-        mode = message.delivery_mode
         if time.time() >= until:
-            if mode is not DeliveryMode.BROADCAST:
+            if message.delivery_mode is not DeliveryMode.BROADCAST:
                 why = "its TTL ran out while it waited its turn"
                 await self._session.post.bury(delivery.parcel, name, "expired", why)
             return None
-        retry = ONCE if mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
-        handling = Handling(message)
+        with tracing.processing(name, message, delivery.parcel) as span:
+            reply, errors = await self._call(functions, message)
+            self._session.figures[name].messages["failed" if errors else "completed"] += 1
+            if not errors:
+                return reply
+            span.fail(errors[0].code)
+            return await self._give_up(delivery, message, "handler_failed", errors)
+
+    async def _call(
+        self, functions: list[Handler], message: AgentMessage
+    ) -> tuple[Reply | None, tuple[Failure, ...]]:
+        name, until = self._agent.name, expires_at(message)
+        retry = ONCE if message.delivery_mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
+        handling = Handling(message, name)
         current_message.set(handling)
         value, errors = None, ()
         for function in functions:
@@ -201,10 +215,10 @@ class Inbox:
                 errors = as_failed(error, name)
         if not errors:
             try:
-                return self._reply(handling, value)
+                return self._reply(handling, value), ()
             except InvalidMessage as error:
                 errors = as_failed(error, name)
-        return await self._give_up(delivery, message, "handler_failed", errors)
+        return None, errors
 
     def _functions(self, message: AgentMessage, *, copy: bool) -> list[Handler]:
         if (topic := message.topic) is not None:
