@@ -1,21 +1,26 @@
 """Log records on stderr: a full log for agents, bare warnings for the other commands."""
 
+import json
 import logging
 import sys
 from collections import deque
+from datetime import UTC, datetime
 from textwrap import indent
 
 from bus.cli.output import harmless, one_line, say, without_passwords
+from bus.runtime.logs import FIELDS, add_log_fields
 
 
 def log_warnings() -> None:
     _install(_Warnings(), logging.WARNING)
 
 
-def log_everything() -> None:
+def log_everything(form: str = "text", level: str = "info") -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Harmless())
-    _install(handler, logging.INFO)
+    handler.addFilter(add_log_fields)
+    handler.setFormatter(_Json() if form == "json" else _Harmless())
+    _install(handler, logging.getLevelNamesMapping()[level.upper()])
+    logging.captureWarnings(form == "json")  # Or they would be lines that are no JSON.
 
 
 def _install(handler: logging.Handler, level: int) -> None:
@@ -49,6 +54,8 @@ class _Harmless(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         text = one_line(f"{when} {record.levelname} {record.name}: {record.getMessage()}")
+        if fields := " ".join(f"{name}={value}" for name, value in _fields(record).items()):
+            text += f" [{one_line(fields)}]"
         for detail in (
             record.exc_info and self.formatException(record.exc_info),
             record.stack_info,
@@ -56,3 +63,21 @@ class _Harmless(logging.Formatter):
             if detail:
                 text += "\n" + indent(harmless(detail), "  ")
         return without_passwords(text)
+
+
+class _Json(logging.Formatter):
+    """One object a line, in ASCII, so that no text in it can steer a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        entry = {"time": when, "level": record.levelname, "logger": record.name}
+        entry |= {"message": record.getMessage(), **_fields(record)}
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        if record.stack_info:
+            entry["stack"] = record.stack_info
+        return json.dumps({name: without_passwords(text) for name, text in entry.items()})
+
+
+def _fields(record: logging.LogRecord) -> dict[str, str]:
+    return {name: str(value) for name in FIELDS if (value := vars(record).get(name)) is not None}

@@ -2,7 +2,10 @@
 
 import contextlib
 import logging
+import re
 import signal
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,42 +14,92 @@ from bus.cli.exits import Exit, located
 from bus.cli.loading import load_agents
 from bus.cli.logs import log_everything
 from bus.cli.options import with_settings
+from bus.cli.otlp import exporting_spans
 from bus.cli.stopping import SIGNALS, Stopping
 from bus.errors import BusError
 from bus.runtime.agent import Agent
 from bus.runtime.connection import session_of
 from bus.runtime.lifetime import connect
+from bus.settings import Settings
+
+if TYPE_CHECKING:
+    from bus.ops.probes import Probes
 
 log = logging.getLogger("bus")
 _LOOK_EVERY = 0.25
 _THREADS_PATIENCE = 5
+_ADDRESS = re.compile(r"(?:(?:\[([^\]]+)\]|([^:\[\]]+)):)?([0-9]{1,5})")
+Address = tuple[str, int]
+
+
+def _address(_: click.Context, __: click.Parameter, text: str | None) -> Address | None:
+    if text is None:
+        return None
+    found = _ADDRESS.fullmatch(text)
+    if not found or int(found[3]) > 65_535:
+        raise click.BadParameter("give a port, or a host and a port, as in 9100 or 0.0.0.0:9100.")
+    return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
 @with_settings
 @click.command()
 @click.argument("sources", metavar="FILE_OR_MODULE[:AGENT]...", nargs=-1, required=True)
 @click.option("--take-over", is_flag=True, help="Serve at once, though another ledger had them.")
-def run(sources: tuple[str, ...], take_over: bool) -> None:
+@click.option(
+    "--http",
+    metavar="[HOST:]PORT",
+    callback=_address,
+    help="Serve /healthz, /readyz and /metrics; on loopback unless a host is given.",
+)
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"], case_sensitive=False),
+    default="text",
+    envvar="BUS_LOG_FORMAT",
+    show_envvar=True,
+    help="With json, one object a line.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    envvar="BUS_LOG_LEVEL",
+    show_envvar=True,
+    help="The lowest level that is logged; info by default.",
+)
+def run(
+    sources: tuple[str, ...], take_over: bool, http: Address | None, log_format: str, log_level: str
+) -> None:
     """Serve the agents of Python files or modules.
 
     SIGTERM or Ctrl-C lets running work finish first. A second one stops at once.
     """
-    log_everything()
+    log_everything(log_format, log_level)
     for number in SIGNALS:
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):  # While loading, there is nothing to drain.
-        agents = [agent for source in sources for agent in load_agents(source)]
+        agents = list(dict.fromkeys(agent for source in sources for agent in load_agents(source)))
         stopping = Stopping(exit_code=0)
-        stopping.run(_serve(list(dict.fromkeys(agents)), take_over, stopping))
+        with exporting_spans(service="+".join(agent.name for agent in agents)):
+            stopping.run(_serve(agents, take_over, http, stopping))
 
 
-async def _serve(agents: list[Agent], take_over: bool, stopping: Stopping) -> None:
+async def _serve(
+    agents: list[Agent], take_over: bool, http: Address | None, stopping: Stopping
+) -> None:
     # One agent may have work in hand while the others are still starting.
     stopping.is_graceful = lambda: any(agent.ready for agent in agents)
     try:
-        async with connect(agents=agents, take_over=take_over) as bus:
+        async with (
+            _probed(agents, http) as probes,
+            connect(agents=agents, take_over=take_over) as bus,
+        ):
             stopping.is_graceful = lambda: True
+            if probes:
+                probes.session = session_of(bus)
             await _report_readiness(agents, bus.team, stopping)
+            if probes:
+                probes.draining = True
             drain = session_of(bus).tuning.drain
             log.info("stopping; running work has %g s to finish (signal again to stop now)", drain)
     except BusError:
@@ -57,6 +110,20 @@ async def _serve(agents: list[Agent], take_over: bool, stopping: Stopping) -> No
         # Python would wait for ever for a thread that a handler left behind.
         stopping.exit_within(_THREADS_PATIENCE)
     log.info("stopped")
+
+
+@contextlib.asynccontextmanager
+async def _probed(agents: list[Agent], http: Address | None) -> AsyncIterator["Probes | None"]:
+    if http is None:
+        yield None
+        return
+    from bus.ops.probes import Probes
+    from bus.ops.web import serving
+
+    probes = Probes(agents, Settings.resolve(None, None, None, None).team)
+    async with serving(probes.app, *http) as url:
+        log.info("health and metrics are at %s", url)
+        yield probes
 
 
 async def _report_readiness(agents: list[Agent], team: str, stopping: Stopping) -> None:

@@ -11,6 +11,7 @@ from bus.wire.envelope import AgentMessage, asked_id
 from bus.wire.names import folded
 from bus.wire.notes import Terms
 from bus.wire.payloads import ExecutionRequest
+from bus.wire.traces import Trace, trace_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,7 @@ class Assignment:
     chain: tuple[Hop, ...]
     origin: Origin
     requester: str | None
-    trace: str
+    trace: Trace
     interactive: bool
     deadline: float | None  # `None` for a bare request.
 
@@ -44,6 +45,7 @@ def assignment_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> 
     *above, own = terms.chain if terms else (Hop(task=task_id, agent=agent),)
     budget = granted(own.budget, ceiling, root=not above)
     chain = (*above, Hop(task=task_id, agent=agent, budget=budget, detached=own.detached))
+    trace = trace_of(terms.traceparent, terms.tracestate, terms.trace) if terms else None
     return Assignment(
         id=task_id,
         caller=caller,
@@ -53,7 +55,7 @@ def assignment_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> 
         chain=chain,
         origin=terms.origin if terms else Origin(agent=caller),
         requester=terms.requester if terms else None,
-        trace=(terms and terms.trace) or chain[0].task.hex,
+        trace=trace or Trace(chain[0].task.hex),
         interactive=terms.interactive if terms else False,
         deadline=terms.deadline.timestamp() if terms else None,
     )

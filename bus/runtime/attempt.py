@@ -7,17 +7,22 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from bus.background import unwatched
+from bus.errors import DeadlineExceeded
 from bus.ledger.rows import TaskRow
 from bus.rules.assignment import Assignment
+from bus.runtime import tracing
 from bus.runtime.participant import Participant
 from bus.runtime.places import Occupant, Places
 from bus.transactions.attempts import Fenced, fence
 from bus.transactions.recovery import Past
 from bus.transactions.tx import Tx
 from bus.wire.codec import digest
+from bus.wire.context import State
+from bus.wire.traces import Trace
 
 T = TypeVar("T")
 THREADED_STEPS = 64  # At once, in one task.
@@ -32,6 +37,7 @@ class Step:
     outer: "Step | None"
     waits: int = 0
     ended: bool = False
+    tokens: int = 0
     claims: set[str] = field(default_factory=set)  # The steps and prompts within it.
 
     def __str__(self) -> str:
@@ -44,7 +50,7 @@ current_step: ContextVar[Step | None] = ContextVar("bus_step", default=None)
 
 class Attempt:
     def __init__(
-        self, participant: Participant, places: Places, row: TaskRow, work: Assignment
+        self, participant: Participant, places: Places, row: TaskRow, work: Assignment, above: Trace
     ) -> None:
         self.participant = participant
         self.work = work
@@ -56,9 +62,19 @@ class Attempt:
         self.occupant = Occupant(places, row.company, bool(row.running), self._note_running)
         self.threads = asyncio.Semaphore(THREADED_STEPS)
         self.stopped = False
+        self.span = tracing.invoking(work, self.number, above)
+        self.figures = participant.session.figures[participant.name]
+        self._tokens = 0
+        self._loose_tokens = row.loose_tokens
+        self._accounted = False
         self.claimed: set[str] = set()  # The steps, prompts and children met in this run.
         self._counts: Counter[str] = Counter()
         self._busy: Counter[asyncio.Task[Any]] = Counter()
+
+    @cached_property
+    def sent_before(self) -> set[str]:
+        """The ids of the children that earlier attempts opened."""
+        return {child.id for child in self.past.children}
 
     async def commit(self, job: Callable[[Tx, TaskRow], T]) -> T:
         """If the task is no longer this attempt's, the handler is cancelled instead."""
@@ -141,6 +157,29 @@ class Attempt:
                 self._count_wait(-1)
                 if not self.stopped:
                     await self._proceed()
+
+    def count_tokens(self, in_step: int, loose: int) -> None:
+        """`loose` is a total that each replay reaches again, so only what is beyond it is new."""
+        new = in_step + max(0, loose - self._loose_tokens)
+        self._loose_tokens = max(loose, self._loose_tokens)
+        self._tokens += new
+        self.figures.tokens += new
+
+    def account(self, row: TaskRow | None, code: str | None = None) -> None:
+        """End the span and count the task, once the ledger has said how this attempt ended."""
+        if self._accounted:
+            return
+        self._accounted = True
+        if row and row.ended_at is not None and row.attempt == self.number:
+            self.figures.count_ending(row)
+            self.span.note({"bus.task.state": row.state})
+            if row.state in (State.FAILED, State.REJECTED):
+                late = row.ended_at >= row.deadline
+                self.span.fail(DeadlineExceeded.default_code if late else code or row.state)
+        else:
+            self.span.note({"bus.interrupted": True})
+        self.span.note_tokens(self._tokens)
+        self.span.end()
 
     def seconds_left(self) -> float:
         return self.deadline - time.time()

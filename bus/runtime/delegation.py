@@ -16,6 +16,7 @@ from bus.errors import BusError, DeadlineExceeded, InvalidMessage, NoRoute
 from bus.ledger.rows import CallRow, TaskRow
 from bus.rules import ids, routing
 from bus.rules.admission import capped, shape_refusal
+from bus.runtime import tracing
 from bus.runtime.attempt import Attempt, current_step
 from bus.runtime.handle import Handle, admitted, waiting_note
 from bus.runtime.participant import Participant
@@ -32,6 +33,7 @@ from bus.wire.failures import revive
 from bus.wire.names import is_name
 from bus.wire.notes import Terms
 from bus.wire.payloads import ExecutionContext, ExecutionRequest
+from bus.wire.traces import Trace
 
 log = logging.getLogger("bus")
 When = float | timedelta | datetime
@@ -65,7 +67,7 @@ class _Lineage:
     above: tuple[Hop, ...]
     origin: Origin
     requester: str | None
-    trace: str
+    trace: Trace
     interactive: bool
     deadline: float
     detached: bool = False
@@ -78,14 +80,27 @@ async def delegate_root(
 ) -> Handle:
     """Returns once the broker has confirmed the request."""
     _check(options, RootOptions, text)
+    task_id = ids.root_id(participant.seat.topology.team, participant.name, options.get("key"))
+    above = tracing.ambient() or Trace(task_id.hex)
+    with tracing.delegating(endpoint(target).agent_id, task_id, above) as span:
+        return await _open_root(participant, task_id, target, text, options, span.trace or above)
+
+
+async def _open_root(
+    participant: Participant,
+    task_id: UUID,
+    target: Party,
+    text: str,
+    options: RootOptions,
+    trace: Trace,
+) -> Handle:
     session, seat = participant.session, participant.seat
-    task_id = ids.root_id(seat.topology.team, seat.name, options.get("key"))
     deadline = options.get("deadline")
     lineage = _Lineage(
         above=(),
         origin=(options.get("origin") or Origin()).model_copy(update={"agent": seat.name}),
         requester=options.get("requester"),
-        trace=task_id.hex,
+        trace=trace,
         interactive=True,
         deadline=moment(seat.tuning.deadline if deadline is None else deadline, "deadline"),
     )
@@ -114,7 +129,7 @@ async def delegate_root(
         raise error from None
     except Unroutable:
         raise no_route(session, endpoint(target).agent_id) from None
-    _warn_if_offline(participant, row)
+    _warn_if_offline(participant, row, trace)
     return Handle(participant, row.id)
 
 
@@ -123,8 +138,7 @@ async def delegate_child(
 ) -> Handle:
     """Returns once the tree's keeper has admitted it; the outbox rides out any outage."""
     _check(options, ChildOptions, text)
-    participant, work = attempt.participant, attempt.work
-    key, deadline = options.get("key"), options.get("deadline")
+    work, key = attempt.work, options.get("key")
     if key is None:
         request = _request(work.id, endpoint(target), text, options)
         identity = attempt.identify("call", _fingerprint(endpoint(target), request, options))
@@ -132,12 +146,23 @@ async def delegate_child(
         identity = f"key:{key}"
     task_id = ids.child_id(work.id, work.caller, identity)
     attempt.claimed.add(str(task_id))
-    detached = bool(options.get("detached"))
+    above = tracing.within(work)
+    if str(task_id) in attempt.sent_before:  # A replay sends nothing, so it has no span.
+        return await _open_child(attempt, task_id, target, text, options, above)
+    with tracing.delegating(endpoint(target).agent_id, task_id, above) as span:
+        return await _open_child(attempt, task_id, target, text, options, span.trace or above)
+
+
+async def _open_child(
+    attempt: Attempt, task_id: UUID, target: Party, text: str, options: ChildOptions, trace: Trace
+) -> Handle:
+    participant, work = attempt.participant, attempt.work
+    deadline, detached = options.get("deadline"), bool(options.get("detached"))
     lineage = _Lineage(
         above=work.chain,
         origin=work.origin,
         requester=work.requester,
-        trace=work.trace,
+        trace=trace,
         interactive=work.interactive and not detached,
         deadline=min(
             attempt.deadline, math.inf if deadline is None else moment(deadline, "deadline")
@@ -165,7 +190,7 @@ async def delegate_child(
         row, is_new = await attempt.commit(record)
     if is_new:
         attempt.occupant.cleared()
-        _warn_if_offline(participant, row)
+        _warn_if_offline(participant, row, trace)
     handle = Handle(participant, row.id)
     if not row.admitted:
         await admitted(handle)
@@ -265,7 +290,9 @@ async def _draft(
             chain=(*lineage.above, hop),
             origin=lineage.origin,
             requester=lineage.requester,
-            trace=lineage.trace,
+            trace=lineage.trace.id,
+            traceparent=lineage.trace.traceparent,
+            tracestate=lineage.trace.state,
             interactive=lineage.interactive,
         )
     except ValidationError as error:
@@ -309,6 +336,7 @@ async def _draft(
     return Draft(row, message, session.post.encode(message), refusal)
 
 
-def _warn_if_offline(participant: Participant, row: CallRow) -> None:
+def _warn_if_offline(participant: Participant, row: CallRow, trace: Trace) -> None:
     if row.ended_at is None and (note := waiting_note(participant, row.agent, queued=False)):
-        log.warning("%s (task %s)", note, row.id)
+        about = {"agent": row.agent, "task_id": row.id, "trace_id": trace.id}
+        log.warning("%s (task %s)", note, row.id, extra={"bus_fields": about})

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from bus.errors import DeadlineExceeded, InvalidMessage
 from bus.rules.routing import lane_of
+from bus.runtime import tracing
 from bus.runtime.attempt import awaiting_the_bus
 from bus.runtime.delegation import find_agent, no_route
 from bus.runtime.inbox import current_message
@@ -29,10 +30,22 @@ async def send(
     timeout: float | None,
     reply_to: str | None = None,
 ) -> None:
-    if session.closed:
-        raise closed_error()
     if not isinstance(message, AgentMessage):
         raise InvalidMessage("send takes an AgentMessage; make one with AgentMessage.new(...)")
+    with tracing.sending(message, topic) as span:
+        await _send(session, message, topic, timeout, reply_to, span)
+
+
+async def _send(
+    session: Session,
+    message: AgentMessage,
+    topic: str | None,
+    timeout: float | None,
+    reply_to: str | None,
+    span: tracing.Span,
+) -> None:
+    if session.closed:
+        raise closed_error()
     if expires_at(message) <= time.time():
         raise InvalidMessage("the message has expired: timestamp + ttl is past", code="expired")
     give_up = time.monotonic() + _patience(session, timeout)
@@ -49,7 +62,7 @@ async def send(
     body = session.post.encode(message)
     confirm = message.delivery_mode is not DeliveryMode.FIRE_AND_FORGET
     for address, agent in addresses.items():
-        parcel = parcel_for(message, body, address, reply_to or forwarded_for)
+        parcel = span.stamped(parcel_for(message, body, address, reply_to or forwarded_for))
         try:
             await session.post.deliver(parcel, give_up - time.monotonic(), confirm=confirm)
         except Unroutable:
@@ -59,17 +72,17 @@ async def send(
 
 async def request(session: Session, message: AgentMessage, timeout: float | None) -> AgentMessage:
     ttl = message.ttl.total_seconds()
-    with session.expecting(message.id) as awaited:
+    with session.expecting(message.id) as awaited, tracing.sending(message, None) as span:
         timeout = min(_patience(session, timeout), ttl)
-        await send(session, message, None, timeout, session.queue.name)
+        await _send(session, message, None, timeout, session.queue.name, span)
         try:
             async with awaiting_the_bus(), asyncio.timeout(expires_at(message) - time.time()):
                 reply = await awaited
         except TimeoutError:
             why = f"no reply came within the request's TTL of {ttl:g} s; raise ttl=, or delegate"
             raise DeadlineExceeded(why, agent=message.receivers[0].agent_id) from None
-    if isinstance(reply.bus, Receipt) and reply.bus.errors:
-        raise revive(reply.bus.errors)
+        if isinstance(reply.bus, Receipt) and reply.bus.errors:
+            raise revive(reply.bus.errors)
     return reply
 
 

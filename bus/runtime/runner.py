@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -10,10 +11,12 @@ from pydantic import ValidationError
 from bus.background import Background, unwatched
 from bus.errors import DeadlineExceeded, InvalidMessage, Refused, Unreachable
 from bus.ledger.rows import TaskRow
+from bus.rules import crashes
 from bus.rules.assignment import Assignment, assignment_of
-from bus.runtime import threads
+from bus.runtime import threads, tracing
 from bus.runtime.agent import Agent, handlers_of
 from bus.runtime.attempt import Attempt, current_attempt
+from bus.runtime.figures import Condition, Figures
 from bus.runtime.participant import Participant
 from bus.runtime.places import Places
 from bus.runtime.task import Task
@@ -27,6 +30,7 @@ from bus.wire.envelope import AgentMessage, stored
 from bus.wire.failures import as_failed
 from bus.wire.payloads import Output
 from bus.wire.results import Ending, deadline_passed, returned, stopped
+from bus.wire.traces import Trace
 
 log = logging.getLogger("bus")
 ANNOUNCE_AFTER = 0.05
@@ -45,6 +49,7 @@ class Runner:
         self._more_orphans = False
         self._handlers = Background()
         self._claiming = Background()
+        self._figures = self._session.figures[agent.name] = Figures(self._condition)
 
     @property
     def waiting(self) -> int:
@@ -58,6 +63,11 @@ class Runner:
     @property
     def _capacity(self) -> int:
         return max(0, self._session.tuning.waiting_tasks - self.waiting)
+
+    def _condition(self) -> Condition:
+        participant = self._participant
+        unwritable = participant.ledger.problem is not None
+        return Condition(self.places.taken, self.waiting, not participant.active, unwritable)
 
     async def start(self) -> None:
         """Resumes what was left, ahead of anything new."""
@@ -79,13 +89,21 @@ class Runner:
 
     def accept(self, delivery: Delivery, message: AgentMessage) -> asyncio.Future[None]:
         """Store a request, ack it and run it. A place has been taken for it."""
-        body, name = delivery.parcel.body, self._agent.name
+        body, name, arrived = delivery.parcel.body, self._agent.name, time.time_ns()
 
         def store(tx: Tx) -> None:
             work = assignment_of(message, name, self._agent.budget)
             row = callee.accept(tx, work, message, body, self._agent.deadline)
             tx.after(delivery.ack)
-            tx.after(partial(self._begin, row, work) if row else self.places.give_back)
+            tx.after(partial(stored_as, row, work))
+
+        def stored_as(row: TaskRow | None, work: Assignment) -> None:
+            span = tracing.accepting(name, work, delivery.parcel, arrived)
+            if row:
+                self._begin(row, work, span.trace)
+            else:
+                self.places.give_back()
+            span.end()
 
         def on_failure(done: asyncio.Future[None]) -> None:
             if error := done.exception():
@@ -110,7 +128,10 @@ class Runner:
 
     async def _claim(self) -> None:
         def claim(tx: Tx, limit: int) -> bool:
+            orphans = {row.ref for row in tx.store.orphans(limit)}
             claimed, more = recovery.claim(tx, limit)
+            for ref in orphans - {row.ref for row, _ in claimed}:
+                tx.after(partial(self._count_given_up, tx.store.task(ref)))
             for row, body in claimed:
                 work = assignment_of(stored(body), self._agent.name, self._agent.budget)
                 tx.after(partial(self._begin, row, work))
@@ -120,14 +141,23 @@ class Runner:
         while self._more_orphans and (limit := min(self._capacity, _CLAIMED_AT_ONCE)):
             self._more_orphans = await self._participant.transact(partial(claim, limit=limit))
 
-    def _begin(self, row: TaskRow, work: Assignment) -> None:
-        attempt = Attempt(self._participant, self.places, row, work)
+    def _count_given_up(self, row: TaskRow | None) -> None:
+        """A task that was found too late, or to be poison, ends with no attempt."""
+        if row and row.ended_at is not None:
+            self._figures.count_ending(row)
+            if row.ended_at < row.deadline and crashes.is_fatal(row.crashes):
+                self._figures.dead_letters += 1
+
+    def _begin(self, row: TaskRow, work: Assignment, above: Trace | None = None) -> None:
+        attempt = Attempt(self._participant, self.places, row, work, above or work.trace)
         self._attempts.add(attempt)
         self._session.signals.listen(attempt.ref, attempt.recheck)
         self._handlers.spawn(self._run(attempt))
 
     async def _run(self, attempt: Attempt) -> None:
         current_attempt.set(attempt)
+        attempt.span.activate()
+        finished = False
         timers = [attempt.loop.call_later(attempt.seconds_left(), self._time_up, attempt)]
         try:
             with attempt.interruptible():
@@ -138,12 +168,15 @@ class Runner:
                 ending = await self._outcome(attempt)
             if not attempt.stopped:
                 _finish(attempt, ending)
+                finished = True
         except asyncio.CancelledError:
             if not attempt.stopped:
                 raise
         finally:
             for timer in timers:
                 timer.cancel()
+            if not finished:
+                _look_up_ending(attempt)
             attempt.stop()
             self._attempts.discard(attempt)
             self._session.signals.forget(attempt.ref, attempt.recheck)
@@ -206,15 +239,31 @@ class Runner:
 
 
 def _finish(attempt: Attempt, ending: Ending, *, last_resort: bool = False) -> None:
-    def check(stored: asyncio.Future[None]) -> None:
+    def store(tx: Tx, row: TaskRow) -> TaskRow:
+        callee.finish(tx, row, ending)
+        return row
+
+    def check(stored: asyncio.Future[TaskRow]) -> None:
         error = stored.exception()
-        if error and not isinstance(error, Fenced | Unreachable):
+        if error is None:
+            attempt.account(stored.result(), ending.errors[0].code if ending.errors else None)
+            return
+        if not isinstance(error, Fenced | Unreachable):
             log.error("cannot store the result of task %s", attempt.work.id, exc_info=error)
             if not last_resort:
                 errors = as_failed(error, attempt.participant.name, attempt.work.id)
                 _finish(attempt, Ending(State.FAILED, errors=errors), last_resort=True)
+        _look_up_ending(attempt)
 
-    attempt.submit(lambda tx, row: callee.finish(tx, row, ending)).add_done_callback(check)
+    attempt.submit(store).add_done_callback(check)
+
+
+def _look_up_ending(attempt: Attempt) -> None:
+    """Something else stopped it: a cancel, which ends the task, or a handover, which does not."""
+    reading = attempt.participant.transact(lambda tx: tx.store.task(attempt.ref))
+    reading.add_done_callback(
+        lambda read: attempt.account(None if read.exception() else read.result())
+    )
 
 
 def _announce(attempt: Attempt) -> None:

@@ -11,6 +11,7 @@ from bus.background import Background
 from bus.errors import InvalidMessage, Unreachable
 from bus.ledger.committer import Committer
 from bus.runtime.directory import Directory
+from bus.runtime.figures import Figures
 from bus.runtime.places import Suspects
 from bus.runtime.post import Post
 from bus.runtime.signals import Signals
@@ -20,7 +21,7 @@ from bus.transport import transport_for
 from bus.transport.base import Consumer, Delivery, Subscription
 from bus.wire.envelope import AgentMessage, MessageType, compose, decode
 from bus.wire.notes import Receipt, Wake
-from bus.wire.parcels import parcel_for
+from bus.wire.parcels import Parcel, parcel_for
 from bus.wire.topology import Topology, to_queue
 
 log = logging.getLogger("bus")
@@ -40,7 +41,8 @@ class Session:
         self.signals = Signals()
         self.suspects = Suspects()
         self.transport = transport_for(settings, self.topology)
-        self.post = Post(self.transport, self.topology, self.tuning, self.background)
+        self.figures: dict[str, Figures] = {}  # For each agent that is served here.
+        self.post = _CountingPost(self)
         self.directory = Directory(self.transport, self.post, self.topology, self.tuning)
         self.closed = False
         self._replies: dict[UUID, asyncio.Future[AgentMessage]] = {}
@@ -148,6 +150,17 @@ class Session:
                     "put blocking code in a plain `def` handler or step, which runs in a thread",
                     lag,
                 )
+
+
+class _CountingPost(Post):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.transport, session.topology, session.tuning, session.background)
+        self._figures = session.figures
+
+    async def bury(self, parcel: Parcel, agent: str, reason: str, detail: str) -> None:
+        await super().bury(parcel, agent, reason, detail)
+        if figures := self._figures.get(agent):
+            figures.dead_letters += 1
 
 
 def closed_error() -> Unreachable:

@@ -11,7 +11,7 @@ from bus.background import unwatched
 from bus.errors import BusError, Conflict, DeadlineExceeded, InvalidMessage
 from bus.ledger.rows import TaskRow
 from bus.rules.admission import capped
-from bus.runtime import recorded, threads
+from bus.runtime import recorded, threads, tracing
 from bus.runtime.attempt import Attempt, Step, current_step
 from bus.runtime.retry import Retry, retrying
 from bus.transactions import attempts
@@ -63,12 +63,19 @@ async def run_step(attempt: Attempt, name: str, call: Call, retry: Retry) -> Any
             attempt.threads if threaded else contextlib.nullcontext(),
             attempt.stepping(step),
         ):
-            body, error = await _run_and_record(attempt, step, call, retry, arguments)
+            with tracing.executing(attempt.work, step.name) as span:
+                try:
+                    body, error = await _run_and_record(attempt, step, call, retry, arguments)
+                finally:
+                    span.note_tokens(step.tokens)
+                if error:
+                    span.fail(error)
     except asyncio.CancelledError:
         attempt.claimed -= {step.memo, *step.claims}  # The handler's own timeout may try it again.
         raise
     except _OutOfTokens as spent:
         raise revive([spent.refusal]) from None
+    attempt.figures.steps["failed" if error else "completed"] += 1
     if step.outer:  # A retry of the outer step will come by here again.
         attempt.past.memos[step.memo] = body
     attempt.occupant.cleared()

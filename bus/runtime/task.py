@@ -12,7 +12,7 @@ from bus.errors import InvalidMessage
 from bus.ledger.rows import TaskRow
 from bus.rules import ids
 from bus.rules.admission import tightest
-from bus.runtime import questions
+from bus.runtime import questions, tracing
 from bus.runtime.attempt import Attempt, current_step, quietly
 from bus.runtime.delegation import ChildOptions, When, delegate_child, moment
 from bus.runtime.handle import Handle
@@ -58,7 +58,7 @@ class Task:
         self.caller: str = work.caller
         self.origin: Origin = work.origin
         self.requester: str | None = work.requester
-        self.trace_id: str = work.trace
+        self.trace_id: str = work.trace.id
         self._attempt = attempt
         self._reported = Counter(attempt.past.progress)
         self._loose_tokens = 0
@@ -205,9 +205,10 @@ class Task:
 
         def record(tx: Tx, row: TaskRow) -> None:
             tx.store.set_memo(row.ref, memo, b"true")
-            tx.send(parcel)
+            tx.send(span.stamped(parcel))
 
-        await attempt.commit(record)
+        with tracing.sending(message, topic) as span:
+            await attempt.commit(record)
 
     def progress(self, text: str) -> Awaitable[None]:
         """Tell the caller how it is going. Works from any thread; awaiting it is optional."""
@@ -229,9 +230,13 @@ class Task:
             or not 0 <= tokens < _MOST_TOKENS
         ):
             raise InvalidMessage("report_usage takes a whole number of tokens, zero or more")
-        in_step = tokens if current_step.get() else 0
+        in_step = 0
+        if step := current_step.get():
+            in_step = tokens
+            step.tokens += tokens
         self._loose_tokens += tokens - in_step
         chain, loose = self._attempt.work.chain, self._loose_tokens
+        self._attempt.count_tokens(in_step, loose)
         return self._store(lambda tx, row: attempts.record_usage(tx, row, chain, in_step, loose))
 
     def _store(self, job: Callable[[Tx, TaskRow], None]) -> Awaitable[None]:

@@ -1,0 +1,40 @@
+"""What an agent has done in this process. Plain numbers, cheap enough to keep always."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from bus.ledger.rows import TaskRow
+
+# Upper bounds in seconds: a task may be one lookup, or wait a day for a person.
+DURATION_BOUNDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600, 14_400, 86_400)
+
+
+@dataclass(frozen=True)
+class Condition:
+    """How an agent stands at this moment."""
+
+    running: int = 0
+    waiting: int = 0
+    standby: bool = False
+    ledger_problem: bool = False
+
+
+@dataclass
+class Figures:
+    condition: Callable[[], Condition] = Condition
+    tasks: Counter[str] = field(default_factory=Counter)  # By final state.
+    durations: Counter[int] = field(default_factory=Counter)  # By index in DURATION_BOUNDS.
+    seconds: float = 0
+    steps: Counter[str] = field(default_factory=Counter)  # By outcome, as are messages.
+    messages: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0
+    dead_letters: int = 0
+
+    def count_ending(self, row: TaskRow) -> None:
+        assert row.ended_at is not None
+        seconds = max(0, row.ended_at - row.created_at)
+        self.tasks[row.state] += 1
+        self.durations[bisect_left(DURATION_BOUNDS, seconds)] += 1
+        self.seconds += seconds
