@@ -1,0 +1,209 @@
+"""ASGI middleware that decides who may reach an HTTP app, and what a browser may do with it."""
+
+import hmac
+import ipaddress
+import re
+import time
+from dataclasses import dataclass, field
+from urllib.parse import parse_qs
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from bus.errors import SetupError
+
+SIGNED_IN_FOR = 7 * 86_400
+_SAFE_METHODS = ("GET", "HEAD")
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::([0-9]{1,5}))?")
+_SIGN_IN_NOTE = "<!-- note -->"
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "x-content-type-options": "nosniff",
+    "x-frame-options": "DENY",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "same-origin",  # With none at all, our own form's Origin would be null.
+    "cache-control": "no-store",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """Who may use a server that listens on `host`. `allowed_hosts` are its other names."""
+
+    host: str = "127.0.0.1"
+    token: str | None = field(default=None, repr=False)
+    allowed_hosts: tuple[str, ...] = ()
+    body_bytes: int = 256 * 1024
+
+    def __post_init__(self) -> None:
+        if self.token is None and not is_loopback(self.host):
+            why = f"other machines could reach {self.host!r}, so it needs a token"
+            raise SetupError(f"{why}; give --token, or listen on 127.0.0.1")
+        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
+            raise SetupError("a token is ASCII with no spaces; make one: openssl rand -hex 24")
+        for name in self.allowed_hosts:
+            if _host_in(name) is None:
+                raise SetupError("--allow-host takes a bare host name, such as bus.example.com")
+
+    def answers_to(self, authority: str) -> bool:
+        """A stranger's name that resolves to this machine must not make their page our own."""
+        name = _host_in(authority)
+        if name is None:
+            return False
+        if is_loopback(name) or name == self.host.lower() or self.is_alias(name):
+            return True
+        return _address(name) is not None and not is_loopback(self.host)
+
+    def is_alias(self, name: str | None) -> bool:
+        return any(name == _host_in(allowed) for allowed in self.allowed_hosts)
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def refusal(status: int, code: str, message: str) -> Response:
+    return JSONResponse({"error": {"code": code, "message": message}}, status)
+
+
+class Guard:
+    """Checks the Host, the site that sent the request, the token and the body's size.
+
+    Scripts send the token as a Bearer. With a `sign_in` page, whose form posts `token` to `/`,
+    people get a cookie instead. Paths that begin with one of `public` need no token.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        access: Access,
+        *,
+        sign_in: str | None = None,
+        public: tuple[str, ...] = (),
+    ) -> None:
+        self._app = app
+        self._access = access
+        self._sign_in = sign_in
+        self._public = public
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        request = Request(scope, receive)
+        try:
+            verdict = self._turn_away(request) or await self._admit(request)
+        except ClientDisconnect:
+            return
+        if isinstance(verdict, Response):
+            await verdict(scope, receive, send_with_headers)
+            return
+        unread: list[Message] = [{"type": "http.request", "body": verdict}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(scope, receive_again, send_with_headers)
+
+    def _turn_away(self, request: Request) -> Response | None:
+        if not self._access.answers_to(request.headers.get("host", "")):
+            why = "this server does not answer to that Host; name it with --allow-host"
+            return refusal(403, "foreign_host", why)
+        if self._is_cross_site(request):
+            return refusal(403, "cross_site", "requests from other sites' pages are refused")
+        return None
+
+    def _is_cross_site(self, request: Request) -> bool:
+        headers = request.headers
+        if request.method in _SAFE_METHODS and headers.get("sec-fetch-mode") == "navigate":
+            return False  # A link, as in an alert.
+        if headers.get("sec-fetch-site", "none") not in ("same-origin", "none"):
+            return True
+        if (origin := headers.get("origin")) is None:
+            return False
+        authority = origin.lower().partition("://")[2]
+        # A proxy may have put its own idea of our name in Host.
+        return not (
+            authority == headers["host"].lower() or self._access.is_alias(_host_in(authority))
+        )
+
+    async def _admit(self, request: Request) -> Response | bytes:
+        """A refusal, or the body for the app."""
+        path = request.scope["path"]
+        page = self._sign_in if self._access.token and path == "/" else None
+        signing_in = page is not None and request.method == "POST"
+        if not (signing_in or path.startswith(self._public) or self._is_known(request)):
+            why = "send the token as `Authorization: Bearer TOKEN`"
+            denial = HTMLResponse(page, 401) if page else refusal(401, "no_token", why)
+            denial.headers["www-authenticate"] = "Bearer"
+            return denial
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > (most := self._access.body_bytes):
+                return refusal(413, "too_large", f"a request's body is at most {most:,} bytes")
+        return self._sign(request, page, bytes(body)) if page and signing_in else bytes(body)
+
+    def _is_known(self, request: Request) -> bool:
+        if self._access.token is None:
+            return True
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and _same(given.strip(), self._access.token):
+            return True
+        cookie = request.cookies.get(_cookie_name(request), "")
+        until = re.match(r"[0-9]{1,12}", cookie)
+        return bool(until and time.time() < int(until[0]) and _same(cookie, self._pass(until[0])))
+
+    def _sign(self, request: Request, page: str, form: bytes) -> Response:
+        given = parse_qs(form.decode(errors="replace")).get("token", [""])[0]
+        if not _same(given.strip(), self._access.token or ""):
+            return HTMLResponse(page.replace(_SIGN_IN_NOTE, "That is not the token."), 401)
+        query = request.scope["query_string"].decode("latin-1")
+        response = RedirectResponse(f"./?{query}" if query else "./", 303)
+        response.set_cookie(
+            _cookie_name(request),
+            self._pass(str(int(time.time()) + SIGNED_IN_FOR)),
+            max_age=SIGNED_IN_FOR,
+            httponly=True,
+            samesite="lax",
+            secure=request.headers.get("origin", "").startswith("https:"),
+        )
+        return response
+
+    def _pass(self, until: str) -> str:
+        """Signed with the token, so it outlives a restart and dies with the token."""
+        key = (self._access.token or "").encode()
+        return f"{until}.{hmac.new(key, f'signed in until {until}'.encode(), 'sha256').hexdigest()}"
+
+
+def _cookie_name(request: Request) -> str:
+    """Browsers share cookies among a host's ports."""
+    found = _AUTHORITY.fullmatch(request.headers["host"].lower())
+    return f"bus_pass_{found[3]}" if found and found[3] else "bus_pass"
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
+
+
+def _host_in(authority: str) -> str | None:
+    found = _AUTHORITY.fullmatch(authority.lower())
+    return found[1] or found[2] if found else None
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
