@@ -44,6 +44,15 @@ class QueueState:
 
 
 @dataclass(frozen=True)
+class BrokerFacts:
+    """`denied` is what the team needs and this user may not do, as in `write on NAME`."""
+
+    product: str
+    version: str
+    denied: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Subscription:
     """`deliver` must not block. `on_created` is called when the queue may be a new one."""
 
@@ -89,6 +98,9 @@ class Transport(Protocol):
 
     async def diagnose(self) -> str:
         """Why publishes are not being confirmed, in words."""
+
+    async def examine(self) -> BrokerFacts:
+        """Changes nothing, and works under an alarm."""
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
         """Wait for a connection and for room; cancelled until then, nothing was sent.

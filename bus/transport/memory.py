@@ -12,7 +12,15 @@ from weakref import WeakKeyDictionary
 from bus.background import unwatched
 from bus.errors import SetupError
 from bus.rules.routing import topic_matches
-from bus.transport.base import Consumer, Delivery, Nacked, QueueState, Subscription, Unroutable
+from bus.transport.base import (
+    BrokerFacts,
+    Consumer,
+    Delivery,
+    Nacked,
+    QueueState,
+    Subscription,
+    Unroutable,
+)
 from bus.wire.parcels import Parcel
 from bus.wire.topology import Address, Binding, Exchange, Queue, Topology
 
@@ -224,6 +232,9 @@ class MemoryTransport:
 
     async def diagnose(self) -> str:
         return "the in-memory broker did not take the message"
+
+    async def examine(self) -> BrokerFacts:
+        return BrokerFacts("the in-memory broker", "")
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
         await asyncio.sleep(0)  # As a real publish would: let others run.

@@ -12,8 +12,8 @@ from tenacity import AsyncRetrying, retry_if_exception_type
 from bus.background import Background
 from bus.errors import SetupError, Unreachable
 from bus.settings import Tuning
-from bus.transport import saving
-from bus.transport.base import Consumer, LinkLost, QueueState, Subscription
+from bus.transport import permissions, saving
+from bus.transport.base import BrokerFacts, Consumer, LinkLost, QueueState, Subscription
 from bus.transport.consumer import RabbitConsumer
 from bus.transport.link import BACKOFF, Link, close_quietly, guarded
 from bus.transport.publisher import Publisher
@@ -70,6 +70,11 @@ class RabbitTransport:
         if await self.is_blocked():
             return "the broker has a memory or disk alarm, and takes no messages until it clears"
         return self._publisher.problem or "the broker did not answer"
+
+    async def examine(self) -> BrokerFacts:
+        server = (await self._receiving.connection()).server_properties
+        denied = await permissions.denied(self._topology, self._with_channel)
+        return BrokerFacts(str(server.get("product", "")), str(server.get("version", "")), denied)
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
         return await self._publisher.publish(parcel)

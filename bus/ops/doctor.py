@@ -1,0 +1,78 @@
+"""Observing a broker and its team, within a bounded time."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from bus.errors import BusError, Unreachable
+from bus.ops.findings import Finding, Observed, judge
+from bus.ops.queues import read_queues
+from bus.runtime.connection import Bus, session_of
+from bus.runtime.lifetime import connect
+from bus.runtime.session import Session
+from bus.runtime.streams import reading
+from bus.settings import Settings, broker_label
+from bus.wire.cards import DIRECTORY_ENTRY, Card
+
+_LATE_BEAT = 1.3
+
+
+async def check_up() -> list[Finding]:
+    """Connects by the environment's settings. Whatever fails is a finding."""
+    seen = Observed()
+    try:
+        settings = Settings.resolve()
+        seen.team, seen.where = settings.team, ", ".join(map(broker_label, settings.urls))
+        patience = 3 * settings.tuning.timeout
+        async with asyncio.timeout(patience), connect() as bus:
+            await _observe(bus, seen)
+    except TimeoutError:
+        why = f"{seen.where} did not answer in {patience:g} s; check its load and its log"
+        seen.failure = Unreachable(why)
+    except BusError as error:
+        seen.failure = error
+    return judge(seen)
+
+
+async def _observe(bus: Bus, seen: Observed) -> None:
+    session = session_of(bus)
+    seen.broker = await session.transport.examine()
+    # The broker tells only those who publish of an alarm, which connecting has done.
+    seen.blocked = await session.transport.is_blocked()
+    if not seen.blocked:  # No card gets through an alarm.
+        seen.skews = await _skews(session)
+    seen.agents = session.directory.agents()
+    seen.queues = await read_queues(bus)
+
+
+async def _skews(session: Session) -> dict[str, float]:
+    """Times the next card of each process that has not left.
+
+    Silent ones too: until a card is seen to arrive, a slow clock makes its agent look offline.
+    """
+    members = filter(None, (session.directory.member(a.name) for a in session.directory.agents()))
+    awaited: dict[tuple[str, str], float] = {}
+    for member in members:
+        for card in list(member.live(time.time())) or [member.owner]:
+            if card.status != "left":
+                awaited[card.name, card.process] = card.heartbeat
+    skews: dict[str, float] = {}
+    if not awaited:
+        return skews
+    stream = session.topology.shared_queue(session.topology.directory)
+    async with reading(session.transport, stream, "next") as reader:
+        give_up = time.monotonic() + min(_LATE_BEAT * max(awaited.values()), session.tuning.timeout)
+        while awaited and (left := give_up - time.monotonic()) > 0:
+            if not (found := await reader.next(left)):
+                break
+            arrived = time.time()
+            with suppress(ValidationError):  # A mark, or a stranger's bytes.
+                entry = DIRECTORY_ENTRY.validate_json(found[1].body)
+                if isinstance(entry, Card):
+                    awaited.pop((entry.name, entry.process), None)
+                    skew = entry.at.timestamp() - arrived
+                    skews[entry.name] = max(skews.get(entry.name, 0), skew, key=abs)
+    await session.directory.sync()
+    return skews
