@@ -4,10 +4,11 @@ import click
 
 from bus.cli.exits import Exit
 from bus.cli.following import how_to_answer
-from bus.cli.options import as_caller, as_json, with_settings
+from bus.cli.options import as_caller, as_json, task_id_argument, with_settings
 from bus.cli.output import one_line, write, write_json
 from bus.cli.questions import ask_person, at_terminal, chosen, shown
 from bus.cli.stopping import Stopping
+from bus.ops.reading import whole_id
 from bus.runtime.connection import session_of
 from bus.runtime.handle import Handle
 from bus.runtime.lifetime import connect
@@ -17,7 +18,7 @@ from bus.wire.context import Prompt
 
 @with_settings
 @click.command()
-@click.argument("task_id", metavar="ID")
+@task_id_argument
 @click.argument("value", required=False)
 @click.option("--prompt", "prompt_id", metavar="PROMPT_ID", help="Which, if several are open.")
 @as_caller
@@ -35,7 +36,7 @@ def answer(
 
     async def find_and_answer() -> None:
         async with connect(name=caller) as bus:
-            handle = await bus.handle(task_id)
+            handle = await bus.handle(await whole_id(bus, task_id))
             # News of a question may still be on its way to this ledger.
             status = await handle.wait(session_of(bus).tuning.grace)
             prompts = [p for p in status.prompts if not prompt_id or prompt_id.lower() == str(p.id)]

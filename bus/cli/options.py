@@ -1,10 +1,15 @@
 """Flags that several commands share."""
 
+import contextlib
 import os
+import re
 import shlex
 from typing import TypeVar
+from uuid import UUID
 
 import click
+
+from bus.ops.words import seconds_in
 
 C = TypeVar("C", bound=click.Command)
 _SETTINGS = {
@@ -43,6 +48,24 @@ def seconds(_: click.Context, __: click.Parameter, value: float | None) -> float
     if value is not None and not 0 <= value <= _LONGEST:
         raise click.BadParameter(f"give seconds, from 0 to {_LONGEST:,}.")
     return value
+
+
+def length_of_time(_: click.Context, __: click.Parameter, value: str | None) -> float | None:
+    try:
+        return None if value is None else seconds_in(value)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+def _id_or_its_start(_: click.Context, __: click.Parameter, value: str) -> str:
+    with contextlib.suppress(ValueError):
+        return str(UUID(value.strip()))
+    if not re.fullmatch(r"[0-9a-f][0-9a-f-]{0,35}", start := value.strip().lower()):
+        raise click.BadParameter(f"{value[:60]!r} is not a task id, or the start of one.")
+    return start
+
+
+task_id_argument = click.argument("task_id", metavar="ID", callback=_id_or_its_start)
 
 
 def command_line(*words: str) -> str:

@@ -49,3 +49,14 @@ def live_progress() -> Iterator[Progress]:
         yield progress
     finally:
         progress.hide()
+
+
+@contextmanager
+def spinning(text: str) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status(text):
+        yield

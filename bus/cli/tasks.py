@@ -8,10 +8,18 @@ import click
 
 from bus.cli.exits import TIMED_OUT, Exit
 from bus.cli.following import follow, say_why_it_waits
-from bus.cli.options import as_caller, as_json, command_line, seconds, with_settings
+from bus.cli.options import (
+    as_caller,
+    as_json,
+    command_line,
+    seconds,
+    task_id_argument,
+    with_settings,
+)
 from bus.cli.output import say, write, write_json, write_text
 from bus.cli.stopping import Stopping
 from bus.errors import InvalidMessage
+from bus.ops.reading import whole_id
 from bus.runtime.delegation import RootOptions
 from bus.runtime.lifetime import connect
 from bus.runtime.status import Status
@@ -74,7 +82,7 @@ def ask(
 
 @with_settings
 @click.command()
-@click.argument("task_id", metavar="ID")
+@task_id_argument
 @as_caller
 @click.option("--timeout", type=float, callback=seconds, metavar="S", help="Seconds to wait.")
 @as_json
@@ -84,7 +92,7 @@ def result(task_id: str, caller: str | None, timeout: float | None, as_json: boo
 
     async def find_and_follow() -> Status:
         async with connect(name=caller) as bus:
-            handle = await bus.handle(task_id)
+            handle = await bus.handle(await whole_id(bus, task_id))
             stopping.advice = _how_to_go_on(handle.id)
             return await follow(handle, timeout)
 
@@ -93,7 +101,7 @@ def result(task_id: str, caller: str | None, timeout: float | None, as_json: boo
 
 @with_settings
 @click.command()
-@click.argument("task_id", metavar="ID")
+@task_id_argument
 @click.option("--reason", metavar="R", help="Why; whoever waits for the task is told.")
 @as_caller
 def cancel(task_id: str, reason: str | None, caller: str | None) -> None:
@@ -101,7 +109,7 @@ def cancel(task_id: str, reason: str | None, caller: str | None) -> None:
 
     async def find_and_cancel() -> str:
         async with connect(name=caller) as bus:
-            handle = await bus.handle(task_id)
+            handle = await bus.handle(await whole_id(bus, task_id))
             status = await handle.status()
             if not status.done or status.unconfirmed:
                 status = await handle.cancel(reason)

@@ -71,7 +71,7 @@ class History:
             depth, record = pending.pop()
             yield depth, record
             if children := self.children(record):
-                by_age = sorted(children, key=lambda child: child.submitted_at, reverse=True)
+                by_age = sorted(children, key=lambda c: (c.submitted_at, c.id), reverse=True)
                 # Each task has one parent, so a forged loop can only lead back to the top.
                 pending += [(depth + 1, child) for child in by_age if child is not top]
 

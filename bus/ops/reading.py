@@ -11,7 +11,7 @@ from bus.ops.records import TaskRecord
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.events import backwards, end_of_events, following
 from bus.runtime.outbox import EVENTS_EVERY
-from bus.wire.events import Event, events_in
+from bus.wire.events import Event, events_in, is_task_id
 
 _YIELD_EVERY = 0.02
 
@@ -98,3 +98,7 @@ class Reader:
             await asyncio.sleep(0)
             self._yielded_at = time.monotonic()
         return events
+
+
+async def whole_id(bus: Bus, prefix: str) -> str:
+    return prefix if is_task_id(prefix) else (await (await Reader.open(bus)).find(prefix)).id

@@ -1,0 +1,167 @@
+"""`bus tasks` and `bus show`."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import click
+
+from bus.cli.options import as_json, length_of_time, task_id_argument, with_settings
+from bus.cli.output import table_text
+from bus.cli.progress import spinning
+from bus.cli.stopping import Stopping
+from bus.cli.trees import task_row, tree_text
+from bus.cli.watching import Listing, as_watch, show_listing
+from bus.ops import views
+from bus.ops.history import KEPT_TASKS
+from bus.ops.reading import Reader
+from bus.ops.views import TaskFilter
+from bus.ops.waits import QUIET, Waits
+from bus.runtime.connection import Bus, session_of
+from bus.runtime.lifetime import connect
+from bus.wire.names import checked_name
+
+_CLOCK_SLACK = 60
+_ROWS = 100
+
+
+@with_settings
+@click.command()
+@click.option("--agent", "agents", multiple=True, metavar="NAME", help="Only this agent's.")
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice([str(state) for state in views.STATE_CHOICES], case_sensitive=False),
+    metavar="STATE",
+    help=f"Only these: {', '.join(views.STATE_CHOICES)}.",
+)
+@click.option("--older-than", callback=length_of_time, metavar="AGE", help="As in 90s, 5m, 2h, 7d.")
+@click.option("--newer-than", callback=length_of_time, metavar="AGE", help="The same.")
+@click.option("--stuck", is_flag=True, help="Only open tasks that need someone.")
+@click.option("--roots", is_flag=True, help="Only the root of each tree.")
+@click.option("--search", default="", metavar="TEXT", help="Only those with this in their text.")
+@click.option(
+    "--limit",
+    "most",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The most rows: 100, or all with --json.",
+)
+@as_json
+@as_watch
+def tasks(
+    agents: tuple[str, ...],
+    states: tuple[str, ...],
+    older_than: float | None,
+    newer_than: float | None,
+    stuck: bool,
+    roots: bool,
+    search: str,
+    most: int | None,
+    as_json: bool,
+    watch: bool,
+) -> None:
+    """List tasks, newest first.
+
+    A task is stuck if its agent is offline or cannot write, if it is past its deadline, or if it
+    has shown no sign of life for 5 minutes; with --older-than, for that long.
+    """
+    wanted = TaskFilter(
+        agents=tuple(map(checked_name, agents)),
+        states=states,
+        older_than=older_than,
+        newer_than=newer_than,
+        stuck=stuck,
+        roots=roots,
+        search=search,
+    )
+    limit = most or (KEPT_TASKS if as_json else _ROWS)
+    quiet = older_than if stuck and older_than is not None else QUIET
+
+    async def show() -> None:
+        async with connect() as bus:
+            reader = await Reader.open(bus)
+
+            def enough() -> bool:
+                waits = _waits(bus, reader, quiet)
+                if (
+                    newer_than is not None
+                    and waits.now - reader.reached > newer_than + _CLOCK_SLACK
+                ):
+                    return True
+                return sum(record.whole for record in views.matching(waits, wanted)) > limit
+
+            async def read() -> Listing:
+                return _task_listing(reader, _waits(bus, reader, quiet), wanted, limit)
+
+            with spinning("reading the team's events"):
+                await reader.read_back(enough)
+            async with _kept_current(reader, watch):
+                await show_listing(read, as_json=as_json, watch=watch)
+
+    Stopping(exit_code=0 if watch else None).run(show())
+
+
+@with_settings
+@click.command()
+@task_id_argument
+@as_json
+@as_watch
+def show(task_id: str, as_json: bool, watch: bool) -> None:
+    """Show the whole tree of a task: states, steps, time, tokens, and why each open task waits.
+
+    The start of an ID is enough.
+    """
+
+    async def find_and_show() -> None:
+        async with connect() as bus:
+            reader = await Reader.open(bus)
+            with spinning("reading the team's events"):
+                record = await reader.find(task_id, with_tree=True)
+
+            async def read() -> Listing:
+                waits, top = _waits(bus, reader), reader.history.top_of(record)
+                tree = views.tree_facts(top, waits)
+                own = next((row for row in tree if row["id"] == record.id), tree[0])
+                return Listing(own | {"tree": tree}, lambda: tree_text(own, tree))
+
+            async with _kept_current(reader, watch):
+                await show_listing(read, as_json=as_json, watch=watch)
+
+    Stopping(exit_code=0 if watch else None).run(find_and_show())
+
+
+def _task_listing(reader: Reader, waits: Waits, wanted: TaskFilter, limit: int) -> Listing:
+    # Until all is read, a task without its submission began before the part that was.
+    found = [r for r in views.matching(waits, wanted) if r.whole or reader.whole]
+    facts = [views.task_facts(record, waits) for record in views.newest(found, limit)]
+    remarks = [] if found else ["no task is stuck" if wanted.stuck else "no task matches"]
+    if len(found) > limit:
+        remarks.append(f"these are the newest {limit:,}; raise --limit for more")
+    if reader.history.forgotten:
+        remarks.append(f"only the newest {len(reader.history.tasks):,} tasks were searched")
+    return Listing(facts, lambda: table_text(list(map(task_row, facts))), "; ".join(remarks))
+
+
+def _waits(bus: Bus, reader: Reader, quiet: float = QUIET) -> Waits:
+    return Waits(reader.history, session_of(bus).directory.agents(), time.time(), quiet)
+
+
+@contextlib.asynccontextmanager
+async def _kept_current(reader: Reader, watch: bool) -> AsyncIterator[None]:
+    """A failure to follow ends the command, which would otherwise show old news as fresh."""
+    if not watch:
+        yield
+        return
+    task, following = asyncio.current_task(), asyncio.ensure_future(reader.follow())
+    assert task
+    following.add_done_callback(lambda done: done.cancelled() or task.cancel())
+    try:
+        yield
+    finally:
+        if following.done():
+            following.result()
+        following.cancel()
+        await asyncio.wait([following])
