@@ -202,7 +202,8 @@ class Inbox:
         retry = ONCE if message.delivery_mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
         handling = Handling(message, name)
         current_message.set(handling)
-        value, errors = None, ()
+        value = None
+        errors: tuple[Failure, ...] = ()
         for function in functions:
             try:
                 work = partial(threads.call, function, message)

@@ -153,7 +153,7 @@ def _start(
     since_ns: int | None = None,
 ) -> Span:
     bridge = _bridge()
-    tracer = bridge and bridge.tracer()
+    tracer = bridge.tracer() if bridge else None
     if bridge is None or tracer is None:
         return Span(parent)
     return Span(parent, bridge.start(tracer, *describe(), parent, link, since_ns))
