@@ -364,6 +364,7 @@ async def test_a_collector_that_never_answers_harms_no_agent(rabbitmq, spawn, jo
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_BSP_SCHEDULE_DELAY": "20"}
+        env["OTEL_EXPORTER_OTLP_HEADERS"] = "Authorization: Bearer mistyped-token"
         leaf = await run(spawn, "leaf", env).says("is ready")
         async with connect() as bus:
             for _ in range(3):
@@ -371,6 +372,8 @@ async def test_a_collector_that_never_answers_harms_no_agent(rabbitmq, spawn, jo
         leaf.signal(signal.SIGTERM)
         assert await leaf.exit_code() == 0
     assert "the last spans are lost" in leaf.stderr
+    assert "an OTLP header is left out" in leaf.stderr
+    assert "mistyped-token" not in leaf.stderr
     assert "exiting without waiting" not in leaf.stderr
 
 

@@ -48,6 +48,7 @@ def _set_up(service: str) -> Callable[[], object] | None:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+    logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
     resource = Resource.create()
     if str(resource.attributes.get(SERVICE_NAME)).startswith("unknown_service"):
         resource = resource.merge(Resource({SERVICE_NAME: service}))
@@ -55,6 +56,12 @@ def _set_up(service: str) -> Callable[[], object] | None:
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)
     return provider.shutdown
+
+
+def _without_the_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes a header that it cannot read, and that is usually a token."""
+    record.msg, record.args = "an OTLP header is left out; write each as name=value", ()
+    return True
 
 
 def _setting(name: str) -> str | None:
