@@ -147,7 +147,7 @@ def _standby(agents: Sequence[AgentInfo]) -> Iterator[Finding]:
                 "standby",
                 "warning",
                 f"{agent.name} has {agent.standby} on standby: another ledger holds its tasks",
-                "give its replicas one BUS_LEDGER, or use `bus run --take-over` if that one is lost",
+                "give its replicas one BUS_LEDGER; if that ledger is lost, `bus run --take-over`",
             )
 
 

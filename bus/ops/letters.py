@@ -122,7 +122,9 @@ def letter_in(parcel: Parcel, topology: Topology) -> DeadLetter:
     exchange, key = text("bus-exchange"), text("bus-key")
     # Only what stays the same from one reading to the next: the broker counts those in a header.
     marks = [str(headers.get(name)) for name in ("bus-letter", "bus-reason", "bus-agent")]
-    death = [text(QUEUE_HEADER), key, str(at), parcel.message_id, parcel.reply_to]
+    death = [text(QUEUE_HEADER), key, str(at), parcel.reply_to]
+    if "bus-letter" not in parcel.headers:  # Ours may be sent twice, with an id made up each time.
+        death.append(parcel.message_id)
     return DeadLetter(
         ref=digest(marks, death, sha256(parcel.body).hexdigest())[:12],
         reason=text("bus-reason", "unknown"),
