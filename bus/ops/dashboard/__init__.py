@@ -1,0 +1,1 @@
+"""The web page: its routes, what they answer, and the files of the page itself."""

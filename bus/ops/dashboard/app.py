@@ -1,0 +1,150 @@
+"""The dashboard's routes."""
+
+import asyncio
+import contextlib
+import mimetypes
+from collections.abc import AsyncIterator, Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import orjson
+from pydantic import BaseModel, ValidationError
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from bus.errors import BusError, InvalidMessage, Refused, SetupError, UnknownTask, Unreachable
+from bus.ops import metrics
+from bus.ops.dashboard import actions, pages
+from bus.ops.dead import find_dead
+from bus.ops.guard import Access, Guard, refusal
+from bus.ops.monitor import Monitor, monitoring
+from bus.ops.views import Facts
+from bus.ops.waits import QUIET
+from bus.ops.web import serving
+from bus.runtime.connection import Bus
+from bus.wire.codec import explain
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+Acting = Callable[[], contextlib.AbstractAsyncContextManager[Bus]]
+STATIC = Path(__file__).parent / "static"
+_ACTIONS_AT_ONCE = 8
+_VIEWS = {
+    "status": lambda *_: {},
+    "overview": pages.overview,
+    "queues": pages.queues,
+    "tasks": pages.tasks,
+    "task": pages.task,
+    "questions": pages.questions,
+}
+_STATUS = {InvalidMessage: 400, UnknownTask: 404, Refused: 409, Unreachable: 503, SetupError: 503}
+
+
+@contextlib.asynccontextmanager
+async def dashboard(
+    bus: Bus, access: Access, port: int, *, acting: Acting | None, quiet: float = QUIET
+) -> AsyncIterator[str]:
+    """Serves the page and `/metrics`, and yields the URL. With no `acting` it is read-only.
+
+    `acting` connects for one action, so that looking never depends on a ledger.
+    """
+    mimetypes.add_type("text/javascript", ".js")  # A system's own table may say otherwise.
+    async with monitoring(bus, quiet) as monitor:
+        sign_in = (STATIC / "sign-in.html").read_text(encoding="utf-8")
+        app = Guard(_Site(monitor, acting).app, access, sign_in=sign_in, public=("/static/",))
+        async with serving(app, access.host, port) as url:
+            yield url
+
+
+class _Site:
+    def __init__(self, monitor: Monitor, acting: Acting | None) -> None:
+        self._monitor = monitor
+        self._acting = acting
+        self._read_only = acting is None
+        self._actors = asyncio.Semaphore(_ACTIONS_AT_ONCE)
+        self._at_letters = asyncio.Lock()  # Two readers would each see only a part.
+        self.app = Starlette(
+            routes=[
+                Route("/", HTMLResponse((STATIC / "index.html").read_bytes()), methods=["GET"]),
+                Route("/metrics", self._metrics),
+                Route("/api/dead", self._dead),
+                Route("/api/{name}", self._view),
+                Route("/api/dead/{name}", self._act_on_letters, methods=["POST"]),
+                Route("/api/tasks/{id}/{name}", self._act_on_task, methods=["POST"]),
+                Mount("/static", StaticFiles(directory=STATIC)),
+            ],
+            exception_handlers={BusError: _explained, HTTPException: _explained},
+        )
+
+    async def _metrics(self, _: Request) -> Response:
+        return Response(metrics.exposition(self._monitor), media_type=metrics.CONTENT_TYPE)
+
+    async def _view(self, request: Request) -> Response:
+        return self._page(_named(request, _VIEWS)(self._monitor, request.query_params))
+
+    async def _dead(self, _: Request) -> Response:
+        bodies = not self._read_only  # They hold whole messages, which no event does.
+        self._need_broker()
+        async with self._at_letters:
+            found = await find_dead(self._monitor.bus, limit=actions.MOST_LETTERS, bodies=bodies)
+        return self._page(pages.dead(found, bodies=bodies))
+
+    async def _act_on_task(self, request: Request) -> Response:
+        action = _named(request, actions.ON_TASKS)
+        order = await self._order(request, actions.TaskOrder)
+        record = self._monitor.history.find(request.path_params["id"])
+        async with self._actor() as bus:
+            return _json(await action.run(bus, await bus.handle(record.id), order))
+
+    async def _act_on_letters(self, request: Request) -> Response:
+        act = _named(request, actions.ON_LETTERS)
+        order = await self._order(request, actions.LetterOrder)
+        async with self._actor() as bus, self._at_letters:
+            return _json(await act(bus, order))
+
+    async def _order(self, request: Request, model: type[M]) -> M:
+        if self._read_only:
+            raise HTTPException(403, "this dashboard is read-only")
+        try:
+            return model.model_validate_json(await request.body() or b"{}")
+        except ValidationError as error:
+            raise InvalidMessage(explain(error)) from None
+
+    @contextlib.asynccontextmanager
+    async def _actor(self) -> AsyncIterator[Bus]:
+        assert self._acting
+        self._need_broker()
+        async with self._actors, self._acting() as bus:
+            yield bus
+
+    def _need_broker(self) -> None:
+        if not self._monitor.connected:
+            raise Unreachable("the broker is away, so nothing was done; try again when it is back")
+
+    def _page(self, facts: Facts) -> Response:
+        rights = {
+            "read_only": self._read_only,
+            "actions": [] if self._read_only else actions.BUTTONS,
+        }
+        return _json(facts | {"status": pages.status(self._monitor) | rights})
+
+
+def _named(request: Request, table: Mapping[str, T]) -> T:
+    if (found := table.get(request.path_params["name"])) is None:
+        raise HTTPException(404, f"there is no such route; there are {', '.join(table)}")
+    return found
+
+
+def _json(facts: Facts) -> Response:
+    return Response(orjson.dumps(facts), media_type="application/json")
+
+
+async def _explained(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return refusal(error.status_code, "http", error.detail)
+    assert isinstance(error, BusError)
+    return refusal(_STATUS.get(type(error), 409), error.code, error.message)

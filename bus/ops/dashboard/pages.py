@@ -1,0 +1,198 @@
+"""What each view of the page shows, as JSON. No I/O."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, fields
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from bus.errors import InvalidMessage
+from bus.ops import views
+from bus.ops.dashboard.findings import findings
+from bus.ops.dead import DeadLetter, Found, causes
+from bus.ops.monitor import Monitor
+from bus.ops.records import TaskRecord
+from bus.ops.trends import POINTS, WINDOWS, Tally
+from bus.ops.views import Facts
+from bus.ops.words import iso, seconds_in
+
+T = TypeVar("T")
+Query = Mapping[str, str]
+PAGE = 50
+TREE_ROWS = 500
+_QUESTIONS = 100
+_EDGES = 60
+_SAMPLES = 10
+_BODY_SHOWN = 2000
+_SERIES = [field.name for field in fields(Tally)]
+
+
+def status(monitor: Monitor) -> Facts:
+    """What every view has around it."""
+    census = monitor.census()
+    return {
+        "team": monitor.bus.team,
+        "now": iso(time.time()),
+        "connected": monitor.connected,
+        "problems": sorted(set(monitor.problems.values())),
+        "loaded": monitor.reader.whole,
+        "tasks": len(monitor.history.tasks),
+        "forgotten": monitor.history.forgotten,
+        "open": census.open.total(),
+        "stuck": census.stuck.total(),
+        "questions": census.questions.total(),
+        "unserved": sum(queue.unserved for queue in monitor.queues),
+        "dead": monitor.dead_letters,
+    }
+
+
+def overview(monitor: Monitor, query: Query) -> Facts:
+    now, census, agents = time.time(), monitor.census(), monitor.agents()
+    ring = monitor.history.traffic[_window(query)]
+    team = _no_series()
+    by_agent: defaultdict[str, dict[str, list[float]]] = defaultdict(_no_series)
+    edges: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+    for place, traffic in ring.filled(now):
+        for (caller, agent), tally in traffic.items():
+            edges[caller, agent].submitted += tally.submitted
+            edges[caller, agent].failed += tally.failed
+            for name in _SERIES:
+                team[name][place] += getattr(tally, name)
+                by_agent[agent][name][place] += getattr(tally, name)
+    busiest = sorted(edges.items(), key=lambda edge: -edge[1].submitted)[:_EDGES]
+    return {
+        "start": iso(ring.start(now)),
+        "step": ring.step,
+        "series": team,
+        "findings": [asdict(each) for each in findings(agents, monitor.queues, census, now)],
+        "agents": [
+            views.agent_facts(agent)
+            | {"open": census.open[agent.name], "stuck": census.stuck[agent.name]}
+            | {"queued": sum(q.ready for q in monitor.queues if q.agent == agent.name)}
+            | {"series": by_agent[agent.name]}
+            for agent in agents
+        ],
+        "edges": [
+            {"caller": caller, "agent": agent, "tasks": tally.submitted, "failed": tally.failed}
+            for (caller, agent), tally in sorted(busiest, key=lambda edge: edge[0])
+            if tally.submitted
+        ],
+    }
+
+
+def queues(monitor: Monitor, query: Query) -> Facts:
+    now, ring = time.time(), monitor.depths[_window(query)]
+    peaks = dict(ring.filled(now))
+    rows = [
+        asdict(queue) | {"depths": [peaks.get(n, {}).get(queue.name) for n in range(POINTS)]}
+        for queue in monitor.queues
+    ]
+    return {"step": ring.step, "queues": rows}
+
+
+def tasks(monitor: Monitor, query: Query) -> Facts:
+    """`until` holds later pages still while new tasks arrive."""
+    waits = monitor.waits()
+    orders: dict[str, Callable[[TaskRecord], Any]] = {
+        "newest": attrgetter("submitted_at"),
+        "oldest": lambda record: -record.submitted_at,
+        "longest": lambda record: (record.ended_at or waits.now) - record.submitted_at,
+        "tokens": attrgetter("tokens"),
+    }
+    state = _choice(query, "state", ("", *views.STATE_CHOICES))
+    wanted = views.TaskFilter(
+        agents=[query["agent"]] if query.get("agent") else (),
+        states=[state] if state else (),
+        newer_than=_parsed(query, "newer", seconds_in),
+        older_than=_parsed(query, "older", seconds_in),
+        stuck=_choice(query, "stuck", ("0", "1")) == "1",
+        roots=_choice(query, "roots", ("0", "1")) == "1",
+        search=query.get("q", "").strip(),
+    )
+    found = views.matching(waits, wanted)
+    if (until := _parsed(query, "until", _whole)) is not None:
+        found = (record for record in found if record.submitted_at <= until / 1000)
+    records = sorted(found, key=orders[_choice(query, "sort", tuple(orders))], reverse=True)
+    last_page = max(1, -(-len(records) // PAGE))
+    page = min(max(1, _parsed(query, "page", _whole) or 1), last_page)
+    shown = records[(page - 1) * PAGE : page * PAGE]
+    return {
+        "tasks": [views.task_facts(record, waits) for record in shown],
+        "total": len(records),
+        "page": page,
+        "pages": last_page,
+        "agents": [agent.name for agent in monitor.agents()],
+        "states": views.STATE_CHOICES,
+    }
+
+
+def task(monitor: Monitor, query: Query) -> Facts:
+    """Of a tree too large to draw: its top, the part around the task, and the task's parents."""
+    history = monitor.history
+    record = history.find(query.get("id", ""))
+    rows = views.tree_facts(history.top_of(record), monitor.waits())
+    place = next(n for n, row in enumerate(rows) if row["id"] == record.id)
+    first = max(0, min(place - TREE_ROWS // 2, len(rows) - TREE_ROWS))
+    above: list[Facts] = []
+    for row in reversed(rows[:first]):
+        if row["id"] == (above[0] if above else rows[first])["parent"]:
+            above.insert(0, row)
+    return {"id": record.id, "tree": above + rows[first : first + TREE_ROWS], "total": len(rows)}
+
+
+def questions(monitor: Monitor, _: Query) -> Facts:
+    """Those that have waited longest come first."""
+    asked = [
+        question | {"task_text": record.text, "deadline": record.deadline and iso(record.deadline)}
+        for record in monitor.history.open.values()
+        for question in views.question_facts(record)
+    ]
+    asked.sort(key=lambda question: question["asked_at"] or "")
+    return {"questions": asked[:_QUESTIONS], "total": len(asked)}
+
+
+def dead(found: Found, *, bodies: bool) -> Facts:
+    letters = {letter.ref: letter for letter in found.letters}
+    groups = [
+        asdict(cause)
+        | {"letters": [_letter(letters[ref], bodies) for ref in cause.refs[: -_SAMPLES - 1 : -1]]}
+        for cause in causes(found.letters)
+    ]
+    return {"causes": groups, "total": found.total, "unread": found.unread}
+
+
+def _letter(letter: DeadLetter, with_body: bool) -> Facts:
+    shown = letter.body[:_BODY_SHOWN].decode(errors="replace")
+    facts = {name: getattr(letter, name) for name in ("ref", "at", "detail", "key", "size")}
+    body = shown + "…" * (letter.size > _BODY_SHOWN) if with_body and letter.has_body else None
+    return facts | {"body": body}
+
+
+def _no_series() -> dict[str, list[float]]:
+    return {name: [0] * POINTS for name in _SERIES}
+
+
+def _window(query: Query) -> str:
+    return _choice(query, "window", tuple(WINDOWS))
+
+
+def _choice(query: Query, name: str, choices: tuple[str, ...]) -> str:
+    """The first choice is the default."""
+    value = query.get(name) or choices[0]
+    if value not in choices:
+        raise InvalidMessage(f"{name}: give one of {', '.join(filter(None, choices))}")
+    return value
+
+
+def _parsed(query: Query, name: str, parse: Callable[[str], T]) -> T | None:
+    try:
+        return parse(query[name]) if query.get(name) else None
+    except ValueError as error:
+        raise InvalidMessage(f"{name}: {error}") from None
+
+
+def _whole(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 16):
+        raise ValueError("give a whole number")
+    return int(text)

@@ -1,0 +1,69 @@
+// Asking before a change, making it, and saying how it went.
+
+import { post } from "./api.js";
+import { h, render } from "./dom.js";
+import { sentence } from "./format.js";
+import { prose } from "./parts.js";
+
+const SUCCESS_SHOWN = 6000;
+const MOST_TOASTS = 4;
+const underWay = new Set();
+let toasts = [];
+let toastsMade = 0;
+
+export const isUnderWay = (name) => underWay.has(name);
+
+// Gives the server's answer, or null after saying why there is none.
+export async function act(name, path, order) {
+  underWay.add(name);
+  dispatchEvent(new Event("redraw"));
+  try {
+    const answer = await post(path, order);
+    if (answer.message) say(answer.message, answer.ok ? "good" : "warn");
+    return answer;
+  } catch (error) {
+    say(sentence(error.message), "bad");
+    return null;
+  } finally {
+    underWay.delete(name);
+    dispatchEvent(new Event("acted"));
+  }
+}
+
+// Gives the form's fields, or null if the person thought better of it.
+export function confirm({ title, subject, warning, label, danger, withReason }) {
+  const dialog = document.getElementById("dialog");
+  render(dialog);
+  render(dialog, h("form", { method: "dialog" },
+    h("h2", { id: "dialog-title" }, title),
+    h("p.subject", subject),
+    h("p.muted", warning),
+    withReason && h("input", { name: "reason", placeholder: "Reason (optional)", "aria-label": "Reason", maxlength: 1000 }),
+    h("div.buttons",
+      h("button", { type: "button", autofocus: true, onclick: () => dialog.close() }, "Go back"),
+      h("button", { value: "yes", class: danger ? "danger solid" : "primary" }, label))));
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => {
+    const fields = () => Object.fromEntries(new FormData(dialog.firstChild));
+    dialog.onclose = () => resolve(dialog.returnValue === "yes" ? fields() : null);
+  });
+}
+
+// Bad news stays until it is dismissed.
+function say(text, tone) {
+  const toast = { text, tone, key: ++toastsMade };
+  showToasts([...toasts, toast].slice(-MOST_TOASTS));
+  if (tone === "good") setTimeout(() => dismiss(toast), SUCCESS_SHOWN);
+}
+
+const dismiss = (toast) => showToasts(toasts.filter((each) => each !== toast));
+
+function showToasts(shown) {
+  toasts = shown;
+  render(document.getElementById("toasts"), toasts.map((toast) =>
+    h("div.toast", { key: toast.key },
+      h("i.dot", { class: toast.tone }),
+      h("span", prose(toast.text)),
+      h("button.quiet", { "aria-label": "Dismiss", onclick: () => dismiss(toast) }, "✕"))));
+}

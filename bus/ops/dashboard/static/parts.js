@@ -1,0 +1,49 @@
+// Small pieces that several views use.
+
+import { h } from "./dom.js";
+import { ago, moment, number } from "./format.js";
+import { here, href } from "./place.js";
+
+export const WINDOWS = { "5m": "5 minutes", "1h": "hour", "24h": "24 hours" };
+const TONES = {
+  submitted: "idle", working: "info", "input-required": "warn", completed: "good", failed: "bad",
+  rejected: "bad", canceled: "idle", serving: "good", full: "warn", offline: "bad",
+};
+
+export const toneOf = (task) => (task.stuck && task.state !== "input-required" ? "bad" : TONES[task.state]);
+export const badge = (text, tone = TONES[text]) => h("span.badge", { class: tone }, h("i.dot"), text);
+export const stateOf = (task) => h("span.states", badge(task.state), task.stuck && h("span.flag", "stuck"));
+export const figure = (value, tone) => h("span", { class: value ? tone : "faint" }, number(value));
+export const when = (iso, now) => iso && h("time", { datetime: iso, title: moment(iso) }, ago(iso, now));
+export const empty = (title, hint) => h("div.empty", h("strong", title), hint && h("p", prose(hint)));
+export const windowName = () => WINDOWS[here().window ?? "5m"];
+
+// Only for the bus's own words, in which backticks mark a command.
+export const prose = (text) => text.split("`").map((part, n) => (n % 2 ? h("code", part) : part));
+export const fix = (text) => text && h("p.fix", h("b", "Fix"), h("span", prose(text)));
+
+export function textOf(text) {
+  return text ? h("bdi", text) : h("span.faint.aside", text === null ? "text not shown" : "no text");
+}
+
+export function heading(title, ...controls) {
+  return h("div.heading", { key: "heading" }, h("h1", title), controls);
+}
+
+export function card(title, note, ...content) {
+  return h("section.card", { key: title }, h("div.card-head", h("h2", title), h("span.note", note)), content);
+}
+
+export function windowPicker() {
+  const query = here();
+  return h("nav.segments", { "aria-label": "Time window" }, Object.keys(WINDOWS).map((name) =>
+    h("a", { href: href({ ...query, window: name }), "aria-current": (query.window ?? "5m") === name && "true" }, name)));
+}
+
+// A column is [title, cell, classes]. The class `wide` hides it on a narrow window.
+export function table(columns, rows, propsOf) {
+  return h("div.scroll", { key: "table" }, h("table",
+    h("thead", h("tr", columns.map(([title, , style]) => h("th", { class: style, scope: "col" }, title)))),
+    h("tbody", rows.map((row) =>
+      h("tr", propsOf(row), columns.map(([, cell, style]) => h("td", { class: style }, cell(row))))))));
+}

@@ -1,0 +1,80 @@
+// The team at a glance: what needs someone first, then rates, agents and who calls whom.
+
+import { chart, legend, spark } from "../charts.js";
+import { h } from "../dom.js";
+import { compact, count, epoch, number, sentence, span, sum } from "../format.js";
+import { graph } from "../graph.js";
+import { badge, card, empty, figure, fix, heading, table, windowName, windowPicker } from "../parts.js";
+import { href } from "../place.js";
+
+const outcomes = (series) => [
+  { name: "completed", tone: "accent", values: series.completed },
+  { name: "canceled", tone: "idle", values: series.canceled },
+  { name: "failed", tone: "bad", values: series.failed },
+];
+const ended = (series) => sum(outcomes(series).flatMap((layer) => layer.values));
+
+export function view(data) {
+  const { series, step, agents, edges } = data;
+  const [start, last] = [epoch(data.start), `last ${windowName()}`];
+  const tokens = [{ name: "tokens", tone: "teal", values: series.tokens }];
+  return [
+    heading("Overview", windowPicker()),
+    tiles(data, last),
+    attention(data.findings),
+    h("div.pair",
+      card(`Tasks ended per ${span(step)}`, legend(outcomes(series)), chart("Tasks ended", outcomes(series), start, step)),
+      card(`Tokens per ${span(step)}`, `${number(sum(series.tokens))} in all`, chart("Tokens spent", tokens, start, step))),
+    card("Agents", `rates over the ${last}`,
+      agents.length ? agentTable(agents, step) : empty("This team has no agents", "Start some with `bus run FILE`.")),
+    card("Who delegates to whom", `tasks given in the ${last}`,
+      edges.length ? graph(edges, agents) : empty(`No task was given in the ${last}`)),
+  ];
+}
+
+function tiles({ status, series, agents }, last) {
+  const tile = (label, value, note, query, tone) =>
+    h(query ? "a.card.tile" : "div.card.tile", { href: query && href(query) },
+      h("span.muted", label), h("strong", { class: tone }, value), h("span.faint", note));
+  const [live, failed] = [agents.filter((agent) => agent.live), sum(series.failed)];
+  const share = failed ? `${number((100 * failed) / ended(series))}% of those ended` : last;
+  const replicas = count(sum(live.map((agent) => agent.replicas)), "replica");
+  return h("div.tiles",
+    tile("Agents live", `${live.length} of ${agents.length}`, replicas, null, live.length < agents.length && "bad"),
+    tile("Open tasks", compact(status.open), `${number(sum(live.map((agent) => agent.running)))} running`, { view: "tasks", state: "open" }),
+    tile("Stuck", compact(status.stuck), "parents included", { view: "tasks", stuck: "1" }, status.stuck > 0 && "bad"),
+    tile("Completed", compact(sum(series.completed)), last, { view: "tasks", state: "completed" }),
+    tile("Failed", compact(failed), share, { view: "tasks", state: "failed" }),
+    tile("Tokens", compact(sum(series.tokens)), last, { view: "tasks", sort: "tokens" }));
+}
+
+function attention(findings) {
+  if (!findings.length) return h("p.card.calm", h("i.dot.good"), "Nothing needs attention.");
+  return card("Needs attention", count(findings.length, "finding"), h("ul.findings", findings.map((finding) =>
+    h("li", { key: href(finding.link) },
+      h("i.dot", { class: finding.level }),
+      h("div", h("a.title", { href: href(finding.link) }, finding.title), h("p.muted", sentence(finding.why))),
+      fix(finding.fix)))));
+}
+
+function agentTable(agents, step) {
+  const perMinute = ({ series }) => ended(series) / ((series.completed.length * step) / 60);
+  const meanTime = ({ series }) => sum(series.completed) ? span(sum(series.seconds) / sum(series.completed)) : h("span.faint", "–");
+  return table([
+    ["Agent", (agent) => [
+      h("a.title", { href: href({ view: "tasks", agent: agent.name }) }, agent.name),
+      h("span.faint.wide.about", { title: agent.description }, agent.description),
+    ], "fill"],
+    ["Status", (agent) => (agent.problem ? badge("cannot write", "bad") : badge(agent.status))],
+    ["Replicas", (agent) => [figure(agent.replicas), agent.standby > 0 && h("span.warn", ` +${agent.standby} standby`)], "number wide"],
+    ["Running", (agent) => figure(agent.running), "number"],
+    ["Waiting", (agent) => figure(agent.waiting), "number wide"],
+    ["Queued", (agent) => figure(agent.queued, !agent.live && "bad"), "number wide"],
+    ["Stuck", (agent) => figure(agent.stuck, "bad"), "number"],
+    ["Ended", (agent) => spark(`Tasks that ${agent.name} ended`, outcomes(agent.series)), "wide"],
+    ["Per min", (agent) => figure(perMinute(agent)), "number wide"],
+    ["Failed", (agent) => figure(sum(agent.series.failed), "bad"), "number wide"],
+    ["Mean time", meanTime, "number wide"],
+    ["Tokens", (agent) => sum(agent.series.tokens) ? compact(sum(agent.series.tokens)) : figure(0), "number wide"],
+  ], agents, (agent) => ({ key: agent.name, class: (!agent.live || agent.problem) && "alarm" }));
+}

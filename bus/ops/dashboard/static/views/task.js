@@ -1,0 +1,106 @@
+// One task: why it waits, what can be done, and its whole tree as a timeline.
+
+import { act, confirm, isUnderWay } from "../actions.js";
+import { h } from "../dom.js";
+import { compact, count, epoch, moment, number, sentence, shortId, span } from "../format.js";
+import { card, fix, stateOf, textOf, toneOf, when } from "../parts.js";
+import { href, taskHref } from "../place.js";
+import { question } from "./questions.js";
+
+const TICKS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 10_800, 21_600, 86_400];
+const ALL_STEPS_UP_TO = 80; // Past this many in a tree, only the chosen task shows its own.
+
+export function view({ id, tree, total, status }) {
+  const task = tree.find((row) => row.id === id);
+  const size = tree.length < total ? `${number(tree.length)} of ${count(total, "task")}, around this one` : count(total, "task");
+  return [
+    h("p.crumbs", h("a", { href: href({ view: "tasks" }) }, "Tasks"), " / ", h("span.mono", id)),
+    h("div.heading", { key: "heading" },
+      h("div.subject-line", h("h1", textOf(task.text)), stateOf(task)),
+      h("div.buttons", status.actions.filter((action) => action.states.includes(task.state)).map((action) => button(action, task)))),
+    task.why && callout(task.stuck ? "bad" : "info", task.stuck ? "Why it is stuck" : "Why it is open", task.why, fix(task.fix)),
+    task.error && callout(toneOf(task), task.error.code, task.error.message ?? ""),
+    tree.flatMap((row) => row.prompts).map((prompt) => question(prompt, status)),
+    facts(task, status.now),
+    card("Timeline", `${size} · ${count(tree[0].tokens, "token")}`, timeline(tree, task, epoch(status.now))),
+  ];
+}
+
+function callout(tone, title, words, remedy) {
+  return h("div.callout", { key: title, class: tone }, h("b", title), h("p", sentence(words)), remedy);
+}
+
+function button({ name, label, warning }, task) {
+  const path = `tasks/${task.id}/${name}`;
+  async function onclick() {
+    const subject = [`${task.agent} · ${shortId(task.id)} · `, textOf(task.text)];
+    const order = await confirm({ title: `${label}?`, subject, warning, label, danger: true, withReason: true });
+    if (order) await act(path, path, order);
+  }
+  return h("button.danger", { key: name, onclick, disabled: isUnderWay(path) }, label);
+}
+
+function facts(task, now) {
+  const left = task.deadline && epoch(task.deadline) - epoch(now);
+  const rows = {
+    Agent: h("a", { href: href({ view: "tasks", agent: task.agent }) }, task.agent),
+    Caller: task.parent ? h("a", { href: taskHref(task.parent) }, task.caller) : task.caller,
+    Submitted: when(task.submitted_at, now),
+    Time: span(task.seconds),
+    Deadline: !task.ended_at && task.deadline && h("span", { title: moment(task.deadline) }, left > 0 ? `in ${span(left)}` : `${span(-left)} ago`),
+    Attempts: number(task.attempts),
+    "Steps done": number(task.steps_done),
+    Tokens: [number(task.tokens), task.tokens > task.own_tokens && h("span.faint", ` (${number(task.own_tokens)} own)`)],
+    Trace: task.trace_id && h("span.mono", task.trace_id),
+    Progress: task.progress,
+  };
+  return h("dl.card.facts", Object.entries(rows).map(([name, value]) => value && h("div", { key: name }, h("dt", name), h("dd", value))));
+}
+
+function timeline(tree, chosen, now) {
+  const end = (each) => (each.ended_at ? epoch(each.ended_at) : now);
+  const start = Math.min(...tree.map((task) => epoch(task.submitted_at)));
+  const length = Math.max(0.01, Math.max(...tree.map(end)) - start);
+  const percent = (at) => Math.min(100, Math.max(0, (100 * (at - start)) / length));
+  const piece = (kind, from, to, title) =>
+    h("i", { class: kind, title, style: `left:${percent(from)}%;width:${percent(to) - percent(from)}%` });
+  const tick = TICKS.find((each) => length / each <= 6) ?? 86_400 * Math.ceil(length / 6 / 86_400);
+  const ticks = Array.from({ length: Math.ceil((0.94 * length) / tick) }, (_, n) => n * tick);
+  const allSteps = tree.flatMap((task) => task.steps).length <= ALL_STEPS_UP_TO;
+  const indent = (depth) => ({ style: `--depth:${Math.min(depth, 10)}` });
+
+  function taskRow(task) {
+    const submitted = epoch(task.submitted_at);
+    const accepted = task.accepted_at ? epoch(task.accepted_at) : task.attempts ? submitted : end(task);
+    const reason = task.error?.message ?? (task.waits_for !== "children" && task.why);
+    return h("a.row", { key: task.id, href: taskHref(task.id), "aria-current": task === chosen && "true" },
+      h("span.label.line", indent(task.depth),
+        h("i.dot", { class: toneOf(task), title: task.state }), h("b", task.agent),
+        task.attempts > 1 && h("span.badge.warn", `attempt ${task.attempts}`), h("span.muted", textOf(task.text))),
+      h("span.track",
+        piece("queued", submitted, accepted, `queued for ${span(accepted - submitted)}`),
+        accepted < end(task) && piece(`run ${toneOf(task)}`, accepted, end(task), task.state),
+        task.resumed_at.map((at) => piece("resumed", epoch(at), epoch(at), `resumed at ${moment(at)}`))),
+      h("span.number", span(task.seconds)),
+      h("span.number.wide", task.tokens > 0 && compact(task.tokens)),
+      reason && h("span.reason", { ...indent(task.depth), class: toneOf(task) === "bad" ? "bad" : "faint" }, `${task.state}: ${reason}`));
+  }
+
+  function stepRow(task, step, n) {
+    const began = epoch(step.began_at);
+    const cutOff = step.error && !step.ended_at;
+    const ended = cutOff ? task.resumed_at.map(epoch).find((at) => at > began) ?? end(task) : end(step);
+    return h("div.row.step", { key: `${task.id} ${n}` },
+      h("span.label.line", indent(task.depth + 1),
+        h("bdi", step.name ?? "a step"),
+        task.attempts > 1 && h("span.faint", `attempt ${step.attempt}`), step.error && h("span.bad", step.error)),
+      h("span.track", piece(`run ${step.error ? "bad" : step.ended_at ? "idle" : "info"}`, began, ended)),
+      h("span.number", !cutOff && span(ended - began)));
+  }
+
+  return h("div.timeline", { style: `--tick:${(100 * tick) / length}%` },
+    h("div.row.axis", h("span", "Tasks and steps"),
+      h("span.track", ticks.map((at) => h("span", { style: `left:${percent(start + at)}%` }, at ? span(at) : "0"))),
+      h("span.number", "Time"), h("span.number.wide", "Tokens")),
+    tree.map((task) => [taskRow(task), (allSteps || task === chosen) && task.steps.map((step, n) => stepRow(task, step, n))]));
+}
