@@ -260,7 +260,7 @@ async def test_events_tell_a_tasks_story_and_are_flushed_on_exit(client):
     await eventually(lambda: any(line.get("task") == waiting.id for line in lines))
     events = sorted((line for line in lines if "event" in line), key=lambda line: line["at"])
     story = [event["event"] for event in events if event["task"] == done.id]
-    assert story == ["submitted", "working", "step", "completed"]
+    assert story == ["submitted", "usage", "working", "step", "completed"]
     (child,) = (event for event in events if event.get("text") == "part")
     assert (child["parent"], child["root"], child["caller"]) == (done.id, done.id, "lead")
     assert {event["v"] for event in events} == {1}
