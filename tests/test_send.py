@@ -52,6 +52,7 @@ FAULTS = {
     "line 2, column 2: expected an envelope.*the end": f"[{line()},",
     "line 1, column 1: expected an envelope.*'id,ttl'": "id,ttl\n",
     "line 2: this is not Unicode": (line() + '{"é":1}').encode("cp1252"),
+    "line 2.* holds NaN": line() + line(ttl=float("nan")),
     "line 1.* too deep": '{"a":' * 100_000,
     "line 1.* too many digits": '{"a":' + "1" * 5000 + "}",
     "line 1: timestamp: it expired .*--restamp": line(timestamp="2020-01-01T00:00:00Z"),

@@ -75,16 +75,22 @@ def _end_of_object(text: str, start: int) -> int:
         found = repr(text[start : start + 20].partition("\n")[0]) if text[start:] else "the end"
         raise _fault(text, start, f"expected an envelope, which starts with {{, and found {found}")
     try:
-        return json.JSONDecoder().raw_decode(text, start)[1]
+        return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)[1]
     except json.JSONDecodeError as error:
         first = text.count("\n", 0, start) + 1
         begun = f", in the envelope that starts on line {first}" if first != error.lineno else ""
         why = error.msg.removesuffix(" at").removesuffix(" starting")
         raise _fault(text, error.pos, f"this is not JSON ({why}){begun}") from None
+    except InvalidMessage as error:
+        raise _fault(text, start, error.message) from None
     except RecursionError:
         raise _fault(text, start, "the envelope is nested too deep; flatten it") from None
     except ValueError:
         raise _fault(text, start, "the envelope holds a number with too many digits") from None
+
+
+def _refuse(word: str) -> None:
+    raise InvalidMessage(f"the envelope holds {word}, which is not JSON; write a number or null")
 
 
 def _fault(text: str, position: int, why: str) -> InvalidMessage:
