@@ -18,6 +18,7 @@ from bus.runtime.agent import Agent
 from bus.runtime.connection import Bus
 from bus.runtime.handle import Handle
 from bus.runtime.lifetime import connect
+from bus.runtime.logs import add_log_fields
 from bus.runtime.retry import Retry
 from bus.runtime.status import Status, Update
 from bus.runtime.task import Task
@@ -54,5 +55,6 @@ __all__ = [
     "UnknownTask",
     "Unreachable",
     "Update",
+    "add_log_fields",
     "connect",
 ]

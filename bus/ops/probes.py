@@ -14,8 +14,8 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from bus.runtime.agent import Agent
-from bus.runtime.figures import DURATION_BOUNDS, Figures
 from bus.runtime.session import Session
+from bus.transactions.figures import DURATION_BOUNDS, Figures
 from bus.wire.context import State
 
 _READY = "ready"

@@ -63,7 +63,7 @@ class Attempt:
         self.threads = asyncio.Semaphore(THREADED_STEPS)
         self.stopped = False
         self.span = tracing.invoking(work, self.number, above)
-        self.figures = participant.session.figures[participant.name]
+        self.figures = participant.seat.figures
         self._tokens = 0
         self._loose_tokens = row.loose_tokens
         self._accounted = False
@@ -166,12 +166,11 @@ class Attempt:
         self.figures.tokens += new
 
     def account(self, row: TaskRow | None, code: str | None = None) -> None:
-        """End the span and count the task, once the ledger has said how this attempt ended."""
+        """End the span, once the ledger has said how this attempt ended."""
         if self._accounted:
             return
         self._accounted = True
         if row and row.ended_at is not None and row.attempt == self.number:
-            self.figures.count_ending(row)
             self.span.note({"bus.task.state": row.state})
             if row.state in (State.FAILED, State.REJECTED):
                 late = row.ended_at >= row.deadline

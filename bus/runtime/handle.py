@@ -133,7 +133,14 @@ class Handle:
         for prompt in () if row.parent else status.prompts:
             if prompt not in self._mentioned:
                 how = f"handle.answer(), or `bus answer {self.id}`"
-                log.warning("%s asks %r; answer with %s", prompt.agent, prompt.question[:200], how)
+                about = {"bus_fields": {"task_id": self.id, "agent": row.agent}}
+                log.warning(
+                    "%s asks %r; answer with %s",
+                    prompt.agent,
+                    prompt.question[:200],
+                    how,
+                    extra=about,
+                )
         self._mentioned = status.prompts
         return False
 

@@ -53,7 +53,8 @@ async def _hand_over(
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if threads.is_cancellation(error):
             raise
-        log.error("on_result failed for task %s", row.id, exc_info=error)
+        about = {"bus_fields": {"task_id": row.id, "agent": row.agent}}
+        log.error("on_result failed for task %s", row.id, exc_info=error, extra=about)
         failure = describe(error)[0].message
 
     def collected(tx: Tx) -> None:

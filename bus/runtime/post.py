@@ -3,11 +3,13 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from bus.background import Background
 from bus.errors import InvalidMessage, Unreachable
 from bus.settings import Tuning
+from bus.transactions.figures import Figures
 from bus.transport.base import Delivery, LinkLost, Nacked, NotSent, Transport
 from bus.wire.envelope import AgentMessage, DeliveryMode, decode, encode, expires_at
 from bus.wire.parcels import Parcel, dead_letter, parcel_for, topic_of
@@ -19,12 +21,18 @@ _PAUSE = 0.05
 
 class Post:
     def __init__(
-        self, transport: Transport, topology: Topology, tuning: Tuning, background: Background
+        self,
+        transport: Transport,
+        topology: Topology,
+        tuning: Tuning,
+        background: Background,
+        figures: Mapping[str, Figures],
     ) -> None:
         self._transport = transport
         self._topology = topology
         self._tuning = tuning
         self._background = background
+        self._figures = figures
 
     def encode(self, message: AgentMessage) -> bytes:
         return encode(message, self._tuning.message_bytes, self._tuning.message_depth)
@@ -90,6 +98,8 @@ class Post:
         log.warning("dead letter at %s (%s): %r", agent, reason, detail)
         letter = dead_letter(self._topology, parcel, reason, detail, agent, time.time())
         await self._insist(letter)
+        if figures := self._figures.get(agent):
+            figures.count_dead_letter()
 
     def move(self, delivery: Delivery, message: AgentMessage, address: Address) -> None:
         """Put a message that came on the wrong one of an agent's keys into the right queue."""

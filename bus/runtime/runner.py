@@ -11,17 +11,16 @@ from pydantic import ValidationError
 from bus.background import Background, unwatched
 from bus.errors import DeadlineExceeded, InvalidMessage, Refused, Unreachable
 from bus.ledger.rows import TaskRow
-from bus.rules import crashes
 from bus.rules.assignment import Assignment, assignment_of
 from bus.runtime import threads, tracing
 from bus.runtime.agent import Agent, handlers_of
 from bus.runtime.attempt import Attempt, current_attempt
-from bus.runtime.figures import Condition, Figures
 from bus.runtime.participant import Participant
 from bus.runtime.places import Places
 from bus.runtime.task import Task
 from bus.transactions import callee, recovery, reports
 from bus.transactions.attempts import Fenced
+from bus.transactions.figures import Condition
 from bus.transactions.tx import Tx
 from bus.transport.base import Delivery
 from bus.wire import codec
@@ -49,7 +48,8 @@ class Runner:
         self._more_orphans = False
         self._handlers = Background()
         self._claiming = Background()
-        self._figures = self._session.figures[agent.name] = Figures(self._condition)
+        figures = self._session.figures[agent.name] = participant.seat.figures
+        figures.condition = self._condition
 
     @property
     def waiting(self) -> int:
@@ -128,10 +128,7 @@ class Runner:
 
     async def _claim(self) -> None:
         def claim(tx: Tx, limit: int) -> bool:
-            orphans = {row.ref for row in tx.store.orphans(limit)}
             claimed, more = recovery.claim(tx, limit)
-            for ref in orphans - {row.ref for row, _ in claimed}:
-                tx.after(partial(self._count_given_up, tx.store.task(ref)))
             for row, body in claimed:
                 work = assignment_of(stored(body), self._agent.name, self._agent.budget)
                 tx.after(partial(self._begin, row, work))
@@ -140,13 +137,6 @@ class Runner:
         self._more_orphans = True
         while self._more_orphans and (limit := min(self._capacity, _CLAIMED_AT_ONCE)):
             self._more_orphans = await self._participant.transact(partial(claim, limit=limit))
-
-    def _count_given_up(self, row: TaskRow | None) -> None:
-        """A task that was found too late, or to be poison, ends with no attempt."""
-        if row and row.ended_at is not None:
-            self._figures.count_ending(row)
-            if row.ended_at < row.deadline and crashes.is_fatal(row.crashes):
-                self._figures.dead_letters += 1
 
     def _begin(self, row: TaskRow, work: Assignment, above: Trace | None = None) -> None:
         attempt = Attempt(self._participant, self.places, row, work, above or work.trace)

@@ -11,17 +11,17 @@ from bus.background import Background
 from bus.errors import InvalidMessage, Unreachable
 from bus.ledger.committer import Committer
 from bus.runtime.directory import Directory
-from bus.runtime.figures import Figures
 from bus.runtime.places import Suspects
 from bus.runtime.post import Post
 from bus.runtime.signals import Signals
 from bus.settings import Settings
+from bus.transactions.figures import Figures
 from bus.transactions.tx import EVERYTHING, Tx
 from bus.transport import transport_for
 from bus.transport.base import Consumer, Delivery, Subscription
 from bus.wire.envelope import AgentMessage, MessageType, compose, decode
 from bus.wire.notes import Receipt, Wake
-from bus.wire.parcels import Parcel, parcel_for
+from bus.wire.parcels import parcel_for
 from bus.wire.topology import Topology, to_queue
 
 log = logging.getLogger("bus")
@@ -42,7 +42,7 @@ class Session:
         self.suspects = Suspects()
         self.transport = transport_for(settings, self.topology)
         self.figures: dict[str, Figures] = {}  # For each agent that is served here.
-        self.post = _CountingPost(self)
+        self.post = Post(self.transport, self.topology, self.tuning, self.background, self.figures)
         self.directory = Directory(self.transport, self.post, self.topology, self.tuning)
         self.closed = False
         self._replies: dict[UUID, asyncio.Future[AgentMessage]] = {}
@@ -150,17 +150,6 @@ class Session:
                     "put blocking code in a plain `def` handler or step, which runs in a thread",
                     lag,
                 )
-
-
-class _CountingPost(Post):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session.transport, session.topology, session.tuning, session.background)
-        self._figures = session.figures
-
-    async def bury(self, parcel: Parcel, agent: str, reason: str, detail: str) -> None:
-        await super().bury(parcel, agent, reason, detail)
-        if figures := self._figures.get(agent):
-            figures.dead_letters += 1
 
 
 def closed_error() -> Unreachable:

@@ -70,6 +70,7 @@ def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
         row, state=ending.state.value, ended_at=tx.now, prompts="[]", expires_at=keep_until
     )
     tx.store.set_body(row.ref, body)
+    tx.after(lambda: tx.seat.figures.count_ending(row))
     for address in reports.audience(tx, row, for_result=True):
         tx.send(parcel_for(message, body, address))
     tx.event(

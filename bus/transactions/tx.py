@@ -12,6 +12,7 @@ import orjson
 from bus.ledger.rows import CallRow, OutboxRow, ProcessRow, TaskRow
 from bus.ledger.store import Store
 from bus.settings import Tuning
+from bus.transactions.figures import Figures
 from bus.wire import events
 from bus.wire.codec import clip
 from bus.wire.envelope import AgentMessage, MessageType, compose
@@ -35,6 +36,7 @@ class Seat:
     epoch: int = 1
     hide_text: bool = False
     seated: bool = True  # False once it has left the ledger.
+    figures: Figures = field(default_factory=Figures)
     _tickets: "count[int]" = field(default_factory=count)
 
     @property
@@ -93,6 +95,7 @@ class Tx:
 
     def bury(self, parcel: Parcel, reason: str, detail: str) -> None:
         self.send(dead_letter(self.seat.topology, parcel, reason, detail, self.seat.name, self.now))
+        self.after(self.seat.figures.count_dead_letter)
 
     def event(self, event: str, task: TaskRow | CallRow, **details: Any) -> None:
         """For operators. Every text in an event passes through here, and may be hidden."""

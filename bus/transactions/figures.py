@@ -38,3 +38,6 @@ class Figures:
         self.tasks[row.state] += 1
         self.durations[bisect_left(DURATION_BOUNDS, seconds)] += 1
         self.seconds += seconds
+
+    def count_dead_letter(self) -> None:
+        self.dead_letters += 1
