@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import time
 from base64 import b64decode
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from datetime import UTC, datetime
 import pytest
 from aio_pika import Message
 
-from bus import Agent, AgentMessage, Budget, Refused, Retry, connect
+from bus import Agent, AgentMessage, Budget, Refused, Retry, add_log_fields, connect
 from bus.ops import dead
 from bus.ops.dead import Selection, causes, find_dead, list_dead, purge_dead, replay_dead
 from bus.payloads import ExecutionContext, ExecutionRequest
@@ -213,6 +214,28 @@ async def test_a_bare_request_that_expired_keeps_its_id_reply_address_and_bytes(
         async with connect(agents=[worker]):
             reply = AgentMessage.from_json((await eventually(lambda: replies.get(fail=False))).body)
     assert (reply.correlation_id, reply.payload.output.stdout) == (request.id, "hello")
+
+
+async def test_a_replay_stays_in_its_trace(memory):
+    traces, sink = [], Agent("sink", retry=Retry(attempts=1))
+
+    @sink.on_message
+    def fail(message):
+        record = logging.makeLogRecord({})
+        add_log_fields(record)
+        traces.append(record.trace_id)
+        raise ValueError
+
+    async def send(task):
+        await sender.bus.send(note())
+        return task.trace_id
+
+    sender = agent_with("sender", send)
+    async with connect(agents=[sink, sender]) as team:
+        trace = await team.ask("sender")
+        await replay_all(team, 1)
+        await eventually(lambda: len(traces) == 2)
+    assert traces == [trace, trace]
 
 
 async def test_what_cannot_be_replayed_stays_and_says_why(any_broker):

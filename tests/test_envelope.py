@@ -267,7 +267,7 @@ class Reading:
         *[math.nan, {"x": [math.inf]}, Point(x=math.nan), Reading(math.nan)],
         *[{1: 2}, {3}, b"bytes", 2**64, "\ud800", object()],
     ],
-    ids=ascii,
+    ids=lambda value: type(value).__name__,
 )
 def test_a_value_that_would_not_come_back_the_same_is_refused(value):
     with pytest.raises(InvalidMessage) as caught:

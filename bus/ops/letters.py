@@ -15,6 +15,7 @@ import orjson
 from bus.wire.codec import clip, digest
 from bus.wire.parcels import QUEUE_HEADER, TOPIC_HEADER, Parcel
 from bus.wire.topology import Topology
+from bus.wire.traces import Trace, trace_in
 
 _BRIEF_DETAIL = 300
 
@@ -40,6 +41,7 @@ class DeadLetter:
     queue: str | None = None
     topic: str | None = None
     reply_to: str | None = None
+    trace: Trace | None = None
 
     @property
     def has_body(self) -> bool:
@@ -107,7 +109,9 @@ def causes(letters: Iterable[DeadLetter]) -> list[Cause]:
 
 def in_brief(letter: DeadLetter) -> DeadLetter:
     """Small enough to keep a full queue of them in memory."""
-    return replace(letter, body=b"", detail=sys.intern(clip(letter.detail, _BRIEF_DETAIL)))
+    return replace(
+        letter, body=b"", trace=None, detail=sys.intern(clip(letter.detail, _BRIEF_DETAIL))
+    )
 
 
 def letter_in(parcel: Parcel, topology: Topology) -> DeadLetter:
@@ -136,6 +140,7 @@ def letter_in(parcel: Parcel, topology: Topology) -> DeadLetter:
         message_id=_envelope_id(parcel.body) or parcel.message_id,
         body=parcel.body,
         size=len(parcel.body),
+        trace=trace_in(parcel.headers),
         queue=text(QUEUE_HEADER) or None,
         topic=key if exchange == topology.topics else text(TOPIC_HEADER) or None,
         reply_to=parcel.reply_to,

@@ -48,7 +48,7 @@ def revival(letter: DeadLetter, topology: Topology, now: datetime) -> Parcel | N
         )
     if lane == "tasks" and _has_ended(letter, message, now):
         return _new_task(letter, message)
-    headers = {REPLAY_HEADER: letter.ref}
+    headers = {REPLAY_HEADER: letter.ref} | (letter.trace.headers if letter.trace else {})
     if letter.topic is not None:
         headers[TOPIC_HEADER] = letter.topic
     fresh = message.model_copy(update={"timestamp": now})

@@ -13,7 +13,8 @@ from bus.transactions.figures import Figures
 from bus.transport.base import Delivery, LinkLost, Nacked, NotSent, Transport
 from bus.wire.envelope import AgentMessage, DeliveryMode, decode, encode, expires_at
 from bus.wire.parcels import Parcel, dead_letter, parcel_for, topic_of
-from bus.wire.topology import Address, Topology
+from bus.wire.topology import REPLAY_HEADER, Address, Topology
+from bus.wire.traces import trace_headers
 
 log = logging.getLogger("bus")
 _PAUSE = 0.05
@@ -103,14 +104,13 @@ class Post:
 
     def move(self, delivery: Delivery, message: AgentMessage, address: Address) -> None:
         """Put a message that came on the wrong one of an agent's keys into the right queue."""
+        came = delivery.parcel
+        kept: dict[str, object] = {**trace_headers(came.headers)}
+        kept |= {name: came.headers[name] for name in [REPLAY_HEADER] if name in came.headers}
 
         async def send_and_ack() -> None:
-            await self._insist(
-                replace(
-                    parcel_for(message, delivery.parcel.body, address),
-                    reply_to=delivery.parcel.reply_to,
-                )
-            )
+            parcel = parcel_for(message, came.body, address, came.reply_to)
+            await self._insist(replace(parcel, headers={**parcel.headers, **kept}))
             delivery.ack()
 
         self._background.spawn(send_and_ack())

@@ -8,6 +8,7 @@ from bus.wire.codec import clip
 from bus.wire.envelope import AgentMessage, DeliveryMode, expires_at
 from bus.wire.names import MAX_KEY_BYTES
 from bus.wire.topology import MODE_HEADER, Address, Topology, to_queue
+from bus.wire.traces import trace_headers
 
 Headers = Mapping[str, object]
 TOPIC_HEADER = "bus-topic"  # On a publish that is sent again to one subscriber alone.
@@ -64,6 +65,7 @@ def dead_letter(
     topic = topic_of(topology, parcel)
     address = parcel.address if topic is None else Address(topology.topics, topic)
     headers = {
+        **trace_headers(parcel.headers),
         "bus-v": 1,
         "bus-letter": uuid4().hex,
         "bus-reason": reason,

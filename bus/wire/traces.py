@@ -50,6 +50,12 @@ def trace_in(headers: Mapping[str, object]) -> Trace | None:
     return trace_of(*map(headers.get, ("traceparent", "tracestate", TRACE_HEADER)))
 
 
+def trace_headers(headers: Mapping[str, object]) -> dict[str, str]:
+    """Those to keep when a message is passed on."""
+    trace = trace_in(headers)
+    return trace.headers if trace else {}
+
+
 def travelling(tracestate: object) -> str | None:
     """A `tracestate` that is fit to pass on."""
     if isinstance(tracestate, str) and 0 < len(tracestate) <= _MAX_STATE:
