@@ -41,6 +41,24 @@ services:
     stop_grace_period: 20s
     restart: unless-stopped
 
+  dashboard:
+    build: .
+    # Inside its container it must listen on every address, and so it needs a token.
+    command: [bus, dashboard, --host, 0.0.0.0, --allow-host, dashboard]
+    environment:
+      BUS_URL: amqp://guest:guest@rabbitmq:5672/
+      BUS_DASHBOARD_TOKEN: ${BUS_DASHBOARD_TOKEN:-development}
+    ports:
+      - 127.0.0.1:8377:8377
+    volumes:
+      # Its own ledger, for cancels, answers and replays that are still on their way.
+      - dashboard:/ledger
+    depends_on:
+      rabbitmq:
+        condition: service_healthy
+    init: true
+    restart: unless-stopped
+
   postgres:
     image: postgres:17.6
     profiles: [postgres]
@@ -62,4 +80,5 @@ services:
 volumes:
   rabbitmq:
   ledger:
+  dashboard:
   postgres:

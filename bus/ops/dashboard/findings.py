@@ -62,11 +62,12 @@ def _stuck(census: Census) -> Iterator[Finding]:
     groups: defaultdict[tuple[str, str], list[tuple[TaskRecord, Wait]]] = defaultdict(list)
     for record, wait in census.troubles:
         if wait.kind not in ("offline", "ledger"):  # Told as the agent's absence.
-            groups[record.agent, wait.kind].append((record, wait))
+            agent = "" if wait.kind == "question" else record.agent  # One page has them all.
+            groups[agent, wait.kind].append((record, wait))
     for (agent, kind), group in sorted(groups.items()):
         oldest, wait = min(group, key=lambda pair: pair[0].submitted_at)
         if kind == "question":
-            title = f"{agent} needs an answer for {_count(len(group), 'task')}"
+            title = f"{_count(len(group), 'task')} waiting for a person's answer"
             yield Finding("warn", title, wait.why, wait.fix, {"view": "questions"})
             continue
         link = {"view": "tasks", "agent": agent, "stuck": "1"}

@@ -60,9 +60,13 @@ def overview(monitor: Monitor, query: Query) -> Facts:
             for name in _SERIES:
                 team[name][place] += getattr(tally, name)
                 by_agent[agent][name][place] += getattr(tally, name)
+    start = ring.start(now)
+    for record in monitor.history.open.values():  # An old, stuck call is the one to see.
+        if record.submitted_at < start:
+            edges[record.caller, record.agent].submitted += 1
     busiest = sorted(edges.items(), key=lambda edge: -edge[1].submitted)[:_EDGES]
     return {
-        "start": iso(ring.start(now)),
+        "start": iso(start),
         "step": ring.step,
         "series": team,
         "findings": [asdict(each) for each in findings(agents, monitor.queues, census, now)],
@@ -82,10 +86,18 @@ def overview(monitor: Monitor, query: Query) -> Facts:
 
 
 def queues(monitor: Monitor, query: Query) -> Facts:
-    now, ring = time.time(), monitor.depths[_window(query)]
+    """Events tell of tasks only, so only a tasks queue has `arrivals`."""
+    now, window = time.time(), _window(query)
+    ring = monitor.depths[window]
     peaks = dict(ring.filled(now))
+    arrivals: defaultdict[str | None, list[int]] = defaultdict(lambda: [0] * POINTS)
+    for place, traffic in monitor.history.traffic[window].filled(now):
+        for (_, agent), tally in traffic.items():
+            arrivals[agent][place] += tally.submitted
     rows = [
-        asdict(queue) | {"depths": [peaks.get(n, {}).get(queue.name) for n in range(POINTS)]}
+        asdict(queue)
+        | {"depths": [peaks.get(n, {}).get(queue.name) for n in range(POINTS)]}
+        | {"arrivals": arrivals[queue.agent] if queue.kind == "tasks" else None}
         for queue in monitor.queues
     ]
     return {"step": ring.step, "queues": rows}

@@ -25,6 +25,14 @@ function canvas(kind, label, layers, ...content) {
 
 export const spark = (label, layers) => canvas("spark", label, layers, bars(layers, Math.max(1, ...totals(layers))));
 
+// For a level, where bars are for a rate. A null is a time with no reading.
+export function area(label, tone, values) {
+  const top = 1.25 * Math.max(1, ...values);
+  const steps = (close) => values.map((value, n) => (value ? `M${n} ${100 - (100 * value) / top}h1${close}` : "")).join("");
+  return canvas("spark", label, [{ values }],
+    h("path.area", { class: tone, d: steps("V100h-1z") }), h("path.level", { class: tone, d: steps("") }));
+}
+
 // An even number with few digits, so that the middle line is a round one too.
 function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));

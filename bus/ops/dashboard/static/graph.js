@@ -60,7 +60,8 @@ function layout(edges) {
   return { nodes, routes, height, width: columns.length * (NODE.width + GAP.x) - GAP.x };
 }
 
-function link(edge, route, busiest) {
+// An edge that leads back runs along the `floor`, beneath every node.
+function link(edge, route, busiest, floor) {
   const [first, last] = [route[0], route.at(-1)];
   const x = first.x + NODE.width;
   const curves = route.slice(1).map((to, n) => {
@@ -68,9 +69,9 @@ function link(edge, route, busiest) {
     return `C${middle} ${route[n].y} ${middle} ${to.y} ${to.x - 7} ${to.y}` + (to === last ? "" : `H${to.x + NODE.width}`);
   });
   const isBack = last.column <= first.column;
-  const dip = Math.max(first.y, last.y) + NODE.height * 1.1;
-  const loop = `C${x + GAP.x} ${dip} ${last.x - GAP.x} ${dip} ${last.x - 7} ${last.y}`;
-  const label = isBack ? { x: (x + last.x) / 2, y: dip - 8 } : { x: x + GAP.x / 2, y: (first.y + route[1].y) / 2 + 4 };
+  const dip = first === last ? first.y + (NODE.height + GAP.y) / 2 : floor;
+  const loop = `q18 0 18 10V${dip - 10}q0 10 -18 10H${last.x - 6}q-18 0 -18 -10V${last.y + 10}q0 -10 17 -10`;
+  const label = isBack ? { x: (x + last.x) / 2, y: dip + 4 } : { x: x + GAP.x / 2, y: (first.y + route[1].y) / 2 + 4 };
   return h("g.edge", { key: `${edge.caller} ${edge.agent}`, class: edge.failed > edge.tasks / 4 && "failing" },
     h("title", `${edge.caller} gave ${edge.agent} ${count(edge.tasks, "task")}; ${edge.failed} failed`),
     h("path.line", { d: `M${x} ${first.y}${isBack ? loop : curves.join("")}`, "stroke-width": 1 + 3 * Math.sqrt(edge.tasks / busiest) }),
@@ -79,7 +80,7 @@ function link(edge, route, busiest) {
 }
 
 function node({ name, x, y }, agent) {
-  const tone = !agent ? "idle" : !agent.live || agent.stuck ? "bad" : agent.status === "full" ? "warn" : "good";
+  const tone = !agent ? "idle" : !agent.live || agent.problem ? "bad" : agent.status === "full" ? "warn" : "good";
   const load = agent && (agent.stuck ? `${compact(agent.stuck)} stuck` : `${compact(agent.open)} open`);
   const note = !agent ? "not an agent" : agent.live ? load : `offline · ${load}`;
   return h("a.node", { key: name, class: agent ? tone : "outside", href: agent && href({ view: "tasks", agent: name }) },
@@ -87,7 +88,7 @@ function node({ name, x, y }, agent) {
     h("rect", { x, y: y - NODE.height / 2, ...NODE, rx: 8 }),
     h("circle", { class: tone, cx: x + 15, cy: y - 7, r: 3.5 }),
     h("text.name", { x: x + 26, y: y - 3 }, name.length > LONGEST_NAME ? `${name.slice(0, LONGEST_NAME - 1)}…` : name),
-    h("text.load", { x: x + 26, y: y + 13 }, note));
+    h("text.load", { class: agent?.stuck > 0 && "stuck", x: x + 26, y: y + 13 }, note));
 }
 
 export function graph(edges, agents) {
@@ -97,6 +98,6 @@ export function graph(edges, agents) {
   const across = width + 2 * margin;
   const size = { viewBox: `${-margin} 0 ${across} ${height + margin}`, style: `max-width:${across}px;min-width:${across * 0.72}px` };
   return h("div.scroll.padded", h("svg.graph", size,
-    edges.map((edge, n) => link(edge, routes[n], busiest)),
+    edges.map((edge, n) => link(edge, routes[n], busiest, height + 14)),
     [...nodes.values()].map((place) => node(place, agents.find((agent) => agent.name === place.name)))));
 }

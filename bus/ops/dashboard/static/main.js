@@ -18,7 +18,7 @@ const TABS = [
   { view: "tasks", label: "Tasks", alarm: "stuck", tone: "bad" },
   { view: "questions", label: "Questions", alarm: "questions", tone: "warn" },
   { view: "queues", label: "Queues", alarm: "unserved", tone: "bad" },
-  { view: "dead", label: "Dead letters", alarm: "dead", tone: "warn" },
+  { view: "dead", label: "Dead letters", short: "Dead", alarm: "dead", tone: "warn" },
 ];
 const EVERY = 2000;
 
@@ -83,7 +83,7 @@ function header() {
     h("span.team", { title: "Team" }, status?.team),
     h("nav.tabs", TABS.map((tab) =>
       h("a", { href: href({ view: tab.view, window: here().window }), "aria-current": tab === currentTab() && "page" },
-        tab.label,
+        h("span.wide", tab.label), h("span.narrow", tab.short ?? tab.label),
         status?.[tab.alarm] > 0 && h("span.count", { class: tab.tone, title: tab.alarm }, compact(status[tab.alarm]))))),
     h("div.controls",
       status?.read_only && h("span.badge.idle", { key: "mode" }, "read-only"),

@@ -27,7 +27,7 @@ export function view(data) {
       card(`Tokens per ${span(step)}`, `${number(sum(series.tokens))} in all`, chart("Tokens spent", tokens, start, step))),
     card("Agents", `rates over the ${last}`,
       agents.length ? agentTable(agents, step) : empty("This team has no agents", "Start some with `bus run FILE`.")),
-    card("Who delegates to whom", `tasks given in the ${last}`,
+    card("Who delegates to whom", `tasks given in the ${last}, or still open`,
       edges.length ? graph(edges, agents) : empty(`No task was given in the ${last}`)),
   ];
 }
@@ -37,7 +37,7 @@ function tiles({ status, series, agents }, last) {
     h(query ? "a.card.tile" : "div.card.tile", { href: query && href(query) },
       h("span.muted", label), h("strong", { class: tone }, value), h("span.faint", note));
   const [live, failed] = [agents.filter((agent) => agent.live), sum(series.failed)];
-  const share = failed ? `${number((100 * failed) / ended(series))}% of those ended` : last;
+  const share = failed ? `${number((100 * failed) / ended(series))}% of ended` : last;
   const replicas = count(sum(live.map((agent) => agent.replicas)), "replica");
   return h("div.tiles",
     tile("Agents live", `${live.length} of ${agents.length}`, replicas, null, live.length < agents.length && "bad"),

@@ -1,15 +1,16 @@
 // Each queue's depth over time. A backlog that nobody will take comes first.
 
-import { spark } from "../charts.js";
+import { area, spark } from "../charts.js";
 import { h } from "../dom.js";
-import { number } from "../format.js";
+import { number, sum } from "../format.js";
 import { badge, figure, fix, heading, table, windowName, windowPicker } from "../parts.js";
 import { href } from "../place.js";
 
 const RECENT = 12; // The slots that a trend is taken over.
 
 export function view({ queues, step }) {
-  const sorted = queues.toSorted((a, b) => b.unserved - a.unserved || (b.ready > 0) - (a.ready > 0));
+  const rank = (queue) => (queue.unserved ? 0 : queue.ready ? 1 : queue.arrivals ? 2 : 3);
+  const sorted = queues.toSorted((a, b) => rank(a) - rank(b));
   return [
     heading("Queues", windowPicker()),
     h("section.card", table([
@@ -19,15 +20,17 @@ export function view({ queues, step }) {
       ["Consumers", (queue) => (queue.unserved ? h("span.bad", "0") : figure(queue.consumers)), "number"],
       [`Depth, last ${windowName()}`, depthOf, "wide"],
       ["Change per min", (queue) => trendOf(queue, step), "number wide"],
+      ["Tasks in", ({ name, arrivals }) => arrivals && spark(`Tasks given to ${name}`, [{ tone: "accent", values: arrivals }]), "wide"],
+      ["Per min", ({ arrivals }) => arrivals && figure(sum(arrivals) / ((arrivals.length * step) / 60)), "number wide"],
     ], sorted, (queue) => ({ key: queue.name, class: queue.unserved && "alarm" }))),
-    h("p.faint", "The broker keeps no past depths, so these charts begin when the dashboard started."),
+    h("p.faint", "The broker keeps no past depths, so their charts begin when the dashboard started."),
   ];
 }
 
 function nameOf(queue) {
   const link = queue.agent ? { view: "tasks", agent: queue.agent, state: "open" } : { view: "dead" };
   return [
-    h("a.mono", { href: href(link) }, queue.name),
+    h("a.mono.queue", { href: href(link) }, queue.name.split(/(?<=\.)/).map((part) => [part, h("wbr")])),
     queue.unserved && fix(`nobody reads this queue; start ${queue.agent} with \`bus run\``),
   ];
 }
@@ -39,7 +42,7 @@ function statusOf({ unserved, kind, ready }) {
 }
 
 function depthOf({ name, unserved, kind, depths }) {
-  return spark(`Depth of ${name}`, [{ tone: unserved ? "bad" : kind === "dead" ? "warn" : "accent", values: depths }]);
+  return area(`Depth of ${name}`, unserved ? "bad" : kind === "dead" ? "warn" : "accent", depths);
 }
 
 function trendOf({ depths, ready }, step) {

@@ -52,7 +52,7 @@ function facts(task, now) {
     "Steps done": number(task.steps_done),
     Tokens: [number(task.tokens), task.tokens > task.own_tokens && h("span.faint", ` (${number(task.own_tokens)} own)`)],
     Trace: task.trace_id && h("span.mono", task.trace_id),
-    Progress: task.progress,
+    Progress: !task.ended_at && task.progress,
   };
   return h("dl.card.facts", Object.entries(rows).map(([name, value]) => value && h("div", { key: name }, h("dt", name), h("dd", value))));
 }

@@ -20,7 +20,7 @@ export function view(data) {
     filters(data),
     h("section.card", tasks.length ? table([
       ["Task", (task) => [h("a.title.line", { href: taskHref(task.id) }, textOf(task.text)), reason(task)], "fill"],
-      ["State", stateOf],
+      ["State", (task) => [stateOf(task), h("p.narrow.small.faint", task.agent)]],
       ["Agent", (task) => [h("span.faint", h("bdi", task.caller), " → "), h("a", { href: filtered({ agent: task.agent }) }, task.agent)], "wide"],
       ["Id", (task) => h("span.mono.faint", { title: task.id }, shortId(task.id)), "wide"],
       ["Submitted", (task) => when(task.submitted_at, status.now), "number wide"],

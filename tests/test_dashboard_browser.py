@@ -1,0 +1,240 @@
+"""The dashboard in a real Chromium, on a real broker."""
+
+import os
+import re
+import shutil
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import Error, async_playwright, expect
+
+from bus import TaskCanceled, connect
+from programs.dashboard_team import leave_offline, site, worker
+from proxy import Proxy
+from support import agent_with
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+BROWSERS = ("chromium", "google-chrome", "chromium-browser")
+MARKUP = '<img src=x onerror="document.title=1"><b id=planted>&amp;</b>'
+expect.set_options(timeout=30_000)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    installed = next(filter(None, map(shutil.which, BROWSERS)), None)
+    async with async_playwright() as playwright:
+        try:
+            chromium = await playwright.chromium.launch(executable_path=installed)
+        except Error as error:
+            fix = "install Chromium or Chrome, or run: ./dev playwright install chromium"
+            pytest.fail(f"these tests need a browser; {fix}\n{error.message}", pytrace=False)
+        yield chromium
+        await chromium.close()
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser, rabbitmq, monkeypatch):
+    """Fails the test if a script throws, breaks the page's policy, or asks another host."""
+    monkeypatch.setenv("BUS_TUNING", "drain=0.05,heartbeat=1")
+    page, errors, urls = await browser.new_page(), [], []
+    page.on("pageerror", errors.append)
+    page.on("console", lambda said: "Failed to load" in said.text or errors.append(said.text))
+    page.on("request", lambda request: urls.append(request.url))
+    yield page
+    await page.close()
+    assert errors == []
+    assert all(url.startswith("http://127.0.0.1:") for url in urls)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def tab(page, name):
+    return page.locator(".tabs").get_by_role("link", name=name)
+
+
+async def refresh(page):
+    """As the timer does, without the wait for it."""
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+async def test_from_a_finding_to_the_tree_and_a_cancel(page):
+    await leave_offline("absent")
+    async with site() as web:
+        await web.bus.delegate("lead", "translate", data="absent")
+        hung = await web.bus.delegate("lead", "hang")
+        await web.until(open=4, stuck=2, unserved=1)
+        await page.goto(web.url)
+        await expect(page.locator(".graph .name")).to_have_text(["absent", "api", "lead", "worker"])
+        await page.get_by_role("link", name="absent has been offline").click()
+        await page.get_by_role("link", name="translate").click()
+        await expect(page.locator(".callout")).to_contain_text("start absent with bus run")
+        await expect(page.locator(".timeline .label")).to_contain_text(["lead", "plan", "absent"])
+        await tab(page, "Queues").click()
+        await expect(page.locator("tr.alarm")).to_contain_text("no consumer")
+
+        await page.goto(f"{web.url}/?view=task&id={hung.id[:8]}")
+        await button(page, "Cancel task").click()
+        await button(page, "Go back").click()
+        assert not (await hung.status()).done
+        await button(page, "Cancel task").click()
+        await page.get_by_label("Reason").fill("too slow")
+        await button(page.get_by_role("dialog"), "Cancel task").click()
+        await expect(page.locator(".toast")).to_contain_text("The task is canceled.")
+        with pytest.raises(TaskCanceled, match="too slow"):
+            await hung.result()
+        await expect(button(page, "Cancel task")).to_have_count(0)
+
+        async with connect(agents=[agent_with("restarted", worker)]):
+            twice = await web.bus.delegate("restarted", "hang")
+            await web.until(tasks=5)
+            await page.goto(f"{web.url}/?view=task&id={twice.id}")
+            await expect(page.locator(".step")).to_contain_text("toil")
+        async with connect(agents=[agent_with("restarted", worker)]):
+            await expect(page.locator(".step")).to_contain_text(["attempt 1", "attempt 2"])
+            await expect(page.locator(".track .resumed")).to_have_count(1)
+
+
+async def test_filters_live_in_the_url_and_a_refresh_gives_way(page):
+    async with site() as web:
+        await web.bus.ask("lead", "apples")
+        await web.bus.ask("worker", "pears")
+        await web.until(tasks=3, open=0)
+        await page.goto(f"{web.url}/?view=tasks")
+        rows = page.locator("tbody a.title")
+        await page.get_by_label("Agent", exact=True).select_option("worker")
+        await expect(rows).to_have_text(["pears", "apples"])
+        await page.get_by_label("Search").fill("app")
+        await expect(rows).to_have_text(["apples"])
+        assert page.url.endswith("?view=tasks&agent=worker&q=app")
+        await page.reload()
+        await expect(rows).to_have_text(["apples"])
+        await page.go_back()
+        await expect(rows).to_have_text(["pears", "apples"])
+        await expect(page.get_by_label("Search")).to_have_value("")
+
+        await rows.first.select_text()
+        await web.bus.ask("worker", "plums")
+        await web.until(tasks=4)
+        await refresh(page)
+        await expect(page.locator(".pulse")).to_contain_text("Held")
+        assert await page.evaluate("getSelection().toString()") == "pears"
+        await button(page, "Freeze").click()
+        await page.evaluate("getSelection().empty()")
+        await refresh(page)
+        await expect(page.locator(".pulse")).to_contain_text("Frozen")
+        assert await rows.count() == 2
+        await button(page, "Resume").click()
+        await expect(rows).to_have_text(["plums", "pears", "apples"])
+
+
+async def test_questions_take_buttons_and_text_that_outlives_a_refresh(page):
+    async with site() as web:
+        choice = await web.bus.delegate("asker", "Ship it?", data={"y": "Ship", "n": "Hold"})
+        await web.until(questions=1)
+        free = await web.bus.delegate("asker", "Which colour?")
+        await web.until(questions=2)
+        await page.goto(f"{web.url}/?view=questions")
+        field = page.get_by_label("Your answer")
+        await field.press_sequentially("deep")
+        hidden = await web.bus.delegate("discreet", "Pay Ada?", data=["Pay"])
+        await expect(button(page, "Show the question")).to_be_visible()  # By the timer alone.
+        await expect(field).to_be_focused()
+        await page.keyboard.type(" blue\n")
+        assert await free.result() == "deep blue"
+        await button(page, "Hold").click()
+        assert await choice.result() == "n"
+        assert "Ada" not in await page.content()
+        await button(page, "Show the question").click()
+        await expect(page.get_by_text("Pay Ada?")).to_be_visible()
+        await button(page, "Pay").click()
+        assert await hidden.result() == "Pay"
+
+
+async def test_dead_letters_are_purged_and_replayed_after_a_confirmation(page):
+    async with site() as web:
+        await web.kill_letters("first", "second", "third")
+        await page.goto(f"{web.url}/?view=dead")
+        await page.get_by_text("The letters").click()
+        await button(page.locator(".letter", has_text="second"), "Purge").click()
+        await button(page.get_by_role("dialog"), "Purge").click()
+        await expect(page.locator(".amount")).to_have_text("2")
+        web.broken = False
+        await button(page, "Replay 2").click()
+        assert web.handled == []
+        await button(page.get_by_role("dialog"), "Replay").click()
+        await expect(page.get_by_text("Replayed 2 of 2.")).to_be_visible()
+        await expect(page.get_by_text("No dead letters")).to_be_visible()
+        assert sorted(web.handled) == ["first", "third"]
+
+
+async def test_markup_stays_text_and_every_view_fits_a_phone(page):
+    async with site(quiet=0) as web:
+        failed = await web.bus.delegate("lead", f"fail {MARKUP}")
+        await web.bus.delegate("asker", MARKUP + "w" * 300, data=[MARKUP])
+        await web.kill_letters(MARKUP)
+        await web.until(questions=1, open=1, tasks=3)
+        await page.set_viewport_size({"width": 390, "height": 800})
+        await page.goto(f"{web.url}/?view=task&id={failed.id}")
+        for view, title in [(None, "fail")] + [
+            (t, t) for t in ("Overview", "Tasks", "Questions", "Dead")
+        ]:
+            if view:
+                await tab(page, view).click()
+            await expect(page.locator("h1")).to_contain_text(title)
+            await expect(page.locator("main")).to_contain_text(MARKUP)
+            assert await page.locator("main img, #planted").count() == 0
+            assert await page.evaluate("document.documentElement.scrollWidth") <= 390, view
+
+
+async def test_signing_in_to_a_read_only_dashboard(page):
+    async with site(read_only=True, token="open-sesame") as web:
+        web.http.headers["authorization"] = "Bearer open-sesame"
+        task = await web.bus.delegate("asker", "Ship it?", data=["Ship"])
+        await web.kill_letters("lost")
+        await web.until(questions=1)
+        await page.goto(f"{web.url}/?view=task&id={task.id}")
+        for token, then in (("guess", "That is not the token."), ("open-sesame", "read-only")):
+            await page.get_by_label("Token").fill(token)
+            await button(page, "Sign in").click()
+            await expect(page.get_by_text(then)).to_be_visible()
+        await expect(button(page, "Ship")).to_be_disabled()
+        assert await button(page, "Cancel task").count() == 0
+        on_task = [f"tasks/{task.id}/{name}" for name in ("cancel", "answer", "reveal")]
+        for path in (*on_task, "dead/replay", "dead/purge"):
+            assert (await web.http.post(f"/api/{path}")).status_code == 403
+        [cause] = (await web.get("dead"))["causes"]
+        assert cause["letters"][0]["body"] is None
+
+        await page.emulate_media(color_scheme="dark")
+        await expect(page.locator("html")).to_have_css("background-color", "rgb(13, 15, 20)")
+        await button(page, "Switch between light and dark").click()
+        await expect(page.locator("html")).to_have_css("background-color", "rgb(246, 247, 249)")
+
+
+async def test_it_says_when_the_broker_or_the_server_is_away(page, monkeypatch):
+    monkeypatch.setenv("BUS_TUNING", "drain=0.05,heartbeat=1,timeout=2")
+    banners = page.locator("#banners")
+    async with Proxy(os.environ["BUS_URL"]) as proxy, site(through=proxy.url) as web:
+        await page.goto(f"{web.url}/?view=tasks")
+        await expect(page.get_by_text("No tasks yet")).to_be_visible()
+        proxy.mute = True
+        proxy.cut()
+        await web.until(connected=False)
+        await refresh(page)
+        await expect(banners).to_contain_text("The broker is away")
+        figures = (await web.http.get("/metrics")).text
+        assert re.search(r"bus_team_broker_connected\S+ 0", figures)
+        assert "bus_team_agent_replicas" not in figures
+        assert (await web.http.get("/api/dead")).status_code == 503
+        await web.bus.ask("worker", "done meanwhile")
+        proxy.mute = False
+        proxy.cut()
+        await web.until(connected=True, tasks=1)
+        await refresh(page)
+        await expect(page.get_by_text("done meanwhile")).to_be_visible()
+        await expect(banners).to_be_empty()
+    await refresh(page)
+    await expect(banners).to_contain_text("server is not answering")
+    await expect(page.get_by_text("done meanwhile")).to_be_visible()
