@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.responses import PlainTextResponse
 
-from bus import SetupError
+from bus import SetupError, connect
 from bus.ops import guard
 from bus.ops.dashboard import pages
 from bus.ops.guard import Access
@@ -18,7 +18,7 @@ from bus.ops.web import serving
 from bus.wire.events import Event
 from programs.cli_driver import bus as command
 from programs.dashboard_team import leave_offline, site
-from support import eventually
+from support import agent_with, eventually
 
 TOKEN = "a-token-for-tests"
 
@@ -26,7 +26,7 @@ TOKEN = "a-token-for-tests"
 @pytest.fixture
 def team(memory, bus_team, monkeypatch):
     monkeypatch.setenv("BUS_TEAM", bus_team)
-    monkeypatch.setenv("BUS_TUNING", "drain=0.05,heartbeat=0.5")
+    monkeypatch.setenv("BUS_TUNING", "drain=0.05,heartbeat=0.5,grace=1")
 
 
 async def scrape(web):
@@ -115,6 +115,38 @@ async def test_tasks_are_filtered_and_paged_and_a_large_tree_is_cut(team, monkey
         around_child = await web.get("task", id=child["id"][:8])
         assert [row["agent"] for row in around_child["tree"]] == ["lead", "worker"]
         assert len((await web.get("task", id=child["parent"]))["tree"]) == 1
+
+
+async def test_a_childs_questions_are_answered_in_turn_until_it_goes_offline(team):
+    answers = []
+
+    async def interview(task):
+        for question in ("Who?", "Where?", "When?"):
+            answers.append(await task.prompt(question))
+
+    async def asked(words):
+        async def found():
+            return [q for q in (await web.get("questions"))["questions"] if q["question"] == words]
+
+        return (await eventually(found))[0]
+
+    async def answer(question, value):
+        order = {"prompt": question["id"], "value": value}
+        return await web.http.post(f"/api/tasks/{question['task_id']}/answer", json=order)
+
+    async with site() as web:
+        async with connect(agents=[agent_with("curious", interview)]):
+            await web.bus.delegate("lead", data="curious")
+            for words, value in (("Who?", "Ada"), ("Where?", "Paris")):
+                question = await asked(words)
+                assert (await answer(question, value)).json()["ok"]
+            await asked("When?")
+            assert answers == ["Ada", "Paris"]
+            assert (await answer(question, "Rome")).json()["error"]["code"] == "prompt_closed"
+            unknown_here = await web.bus.delegate("curious", "another")
+            question = await asked("Who?")
+            assert question["task_id"] == unknown_here.id
+        assert "curious is offline" in (await answer(question, "Bo")).json()["error"]["message"]
 
 
 async def test_bad_requests_get_one_clear_error(team):

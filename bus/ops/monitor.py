@@ -104,10 +104,12 @@ class Monitor:
         while True:
             try:
                 await work()
-            except BusError as error:
+            except Exception as error:  # Whatever it is, the page must not pass for live.
+                expected = isinstance(error, BusError)
+                why = str(error) if expected else f"cannot read the {duty}; the log says why"
                 if duty not in self.problems:
-                    log.warning("%s; trying again", error)
-                self.problems[duty] = str(error)
+                    log.warning("%s; trying again", why, exc_info=not expected)
+                self.problems[duty] = why
                 await asyncio.sleep(_SAMPLE_EVERY)
             else:
                 self.problems.pop(duty, None)
@@ -120,8 +122,8 @@ async def monitoring(bus: Bus, quiet: float) -> AsyncIterator[Monitor]:
     monitor = Monitor(bus, await Reader.open(bus), quiet)
     await monitor.sample()
     background = Background()
-    background.spawn(monitor.insist("past", monitor.reader.read_back))
-    background.spawn(monitor.insist("news", monitor.reader.follow))
+    background.spawn(monitor.insist("past events", monitor.reader.read_back))
+    background.spawn(monitor.insist("new events", monitor.reader.follow))
     background.spawn(monitor.keep_sampling())
     try:
         yield monitor

@@ -1,19 +1,22 @@
 """All that the page can change. Each is a row of a table, and read-only mode refuses them all."""
 
+import asyncio
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
-from bus.errors import Refused
+from bus.errors import Refused, Unreachable
 from bus.ops.dead import purge_dead, replay_dead
 from bus.ops.views import Facts
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.handle import Handle
-from bus.wire.context import State
+from bus.wire.context import Prompt, State
 
 MOST_LETTERS = 5000
+_LOOK_EVERY = 0.05
 
 
 class TaskOrder(BaseModel, extra="forbid"):
@@ -49,18 +52,29 @@ async def _cancel(_: Bus, handle: Handle, order: TaskOrder) -> Facts:
 
 
 async def _answer(bus: Bus, handle: Handle, order: TaskOrder) -> Facts:
-    await handle.wait(session_of(bus).tuning.grace)  # The question may not have reached us yet.
-    await handle.answer(order.prompt, order.value)
+    await handle.answer((await _open_prompt(bus, handle, order.prompt)).id, order.value)
     return {"ok": True, "message": "The answer is sent."}
 
 
 async def _reveal(bus: Bus, handle: Handle, order: TaskOrder) -> Facts:
     """A question that its agent keeps out of the events."""
-    status = await handle.wait(session_of(bus).tuning.grace)
-    for prompt in status.prompts:
-        if str(prompt.id) == order.prompt:
-            return prompt.model_dump(mode="json", include={"question", "buttons"})
-    why = f"{status.agent} did not send that question: it is closed, or the agent is offline"
+    prompt = await _open_prompt(bus, handle, order.prompt)
+    return prompt.model_dump(mode="json", include={"question", "buttons"})
+
+
+async def _open_prompt(bus: Bus, handle: Handle, prompt_id: str) -> Prompt:
+    """Our ledger may know only an earlier question, while news of this one is on its way."""
+    give_up = time.monotonic() + session_of(bus).tuning.grace
+    while True:
+        status = await handle.status()
+        if found := next((p for p in status.prompts if str(p.id) == prompt_id), None):
+            return found
+        if status.done or time.monotonic() > give_up:
+            break
+        await asyncio.sleep(_LOOK_EVERY)
+    if status.note:
+        raise Unreachable(f"nothing was done, as that question cannot be had now: {status.note}")
+    why = "the question is closed: it was answered, it timed out, or its task ended"
     raise Refused(why, code="prompt_closed")
 
 

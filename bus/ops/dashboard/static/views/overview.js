@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { compact, count, epoch, number, sentence, span, sum } from "../format.js";
 import { graph } from "../graph.js";
 import { badge, card, empty, figure, fix, heading, table, windowName, windowPicker } from "../parts.js";
-import { href } from "../place.js";
+import { here, href } from "../place.js";
 
 const outcomes = (series) => [
   { name: "completed", tone: "accent", values: series.completed },
@@ -38,14 +38,15 @@ function tiles({ status, series, agents }, last) {
       h("span.muted", label), h("strong", { class: tone }, value), h("span.faint", note));
   const [live, failed] = [agents.filter((agent) => agent.live), sum(series.failed)];
   const share = failed ? `${number((100 * failed) / ended(series))}% of ended` : last;
+  const newer = here().window ?? "5m";
   const replicas = count(sum(live.map((agent) => agent.replicas)), "replica");
   return h("div.tiles",
     tile("Agents live", `${live.length} of ${agents.length}`, replicas, null, live.length < agents.length && "bad"),
     tile("Open tasks", compact(status.open), `${number(sum(live.map((agent) => agent.running)))} running`, { view: "tasks", state: "open" }),
     tile("Stuck", compact(status.stuck), "parents included", { view: "tasks", stuck: "1" }, status.stuck > 0 && "bad"),
-    tile("Completed", compact(sum(series.completed)), last, { view: "tasks", state: "completed" }),
-    tile("Failed", compact(failed), share, { view: "tasks", state: "failed" }),
-    tile("Tokens", compact(sum(series.tokens)), last, { view: "tasks", sort: "tokens" }));
+    tile("Completed", compact(sum(series.completed)), last, { view: "tasks", state: "completed", newer }),
+    tile("Failed", compact(failed), share, { view: "tasks", state: "failed", newer }),
+    tile("Tokens", compact(sum(series.tokens)), last, { view: "tasks", sort: "tokens", newer }));
 }
 
 function attention(findings) {
