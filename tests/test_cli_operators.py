@@ -7,6 +7,7 @@ import pytest
 
 from bus import Agent, NoRoute, Refused, connect
 from bus.ops.queues import read_queues
+from bus.ops.reading import Reader
 from bus.ops.retiring import forget_agent
 from programs.cli_agents import worker
 from programs.cli_driver import Terminal, bus
@@ -31,7 +32,7 @@ async def test_an_empty_team(rabbitmq):
     ran = await bus("agents", "--json")
     assert (ran.succeeded(), "has no agents" in ran.err) == ("[]\n", True)
     ran = await bus("tasks", "--stuck")
-    assert (ran.code, ran.out, ran.err) == (0, "", "no task is stuck\n")
+    assert (ran.code, ran.out, "check BUS_URL and BUS_TEAM" in ran.err) == (0, "", True)
     assert "not a task id" in (await bus("show", "nonsense")).failed(2)
     assert "90s, 5m" in (await bus("tasks", "--older-than", "soon")).failed(2)
 
@@ -119,6 +120,7 @@ async def test_finding_and_fixing_what_is_stuck(rabbitmq, elsewhere):
         ran = await elsewhere("tasks", "--agent", "Quick", "--newer-than", "1h", "--json")
         (done,) = json.loads(ran.succeeded())
         assert (await elsewhere("result", done["id"][:8])).succeeded() == "done\n"
+        assert "did you mean 'quick'" in (await elsewhere("tasks", "--agent", "quik")).err
         ran = await elsewhere("tasks", "--limit", "2")
         assert (len(ran.out.splitlines()), "raise --limit" in ran.err) == (3, True)
 
@@ -182,3 +184,6 @@ async def test_forgetting_by_force_loses_no_message(any_broker):
         assert await forget_agent(team, "gone", force=True) == 1
         (letter,) = await dead_letters(team, 1)
         assert (letter.reason, letter.message_id) == ("retired", handle.id)
+        assert (await handle.wait(20)).error.code == "retired"
+        reader = await Reader.open(team)
+        assert (await reader.find(handle.id, with_tree=True)).state == "failed"

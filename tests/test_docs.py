@@ -84,6 +84,9 @@ def test_the_protocol_states_every_queue_argument():
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M)
-        anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
-        assert not anchor or anchor in anchors, (path, anchor)
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in anchors, (path, anchor)

@@ -21,6 +21,8 @@ from bus.payloads import ExecutionResult, Output
 from bus.runtime.connection import session_of
 from bus.runtime.events import backwards, end_of_events
 from bus.wire.events import Event, events_in
+from bus.wire.parcels import Parcel
+from bus.wire.topology import to_queue
 from support import agent_with, amqp, eventually, forever
 
 
@@ -204,6 +206,47 @@ def test_events_add_up_the_same_in_any_order_and_twice(shuffled):
     assert rows_of(shuffled, 20) == expected
 
 
+TAKEOVER = [
+    *STORY[:12],
+    event(1, "step-running", 13, step="t", attempt=2),
+    event(1, "usage", 21, tokens=5, epoch=2),
+    event(1, "question", 22, prompt=7, text="first?", epoch=2),
+    event(1, "input-required", 22, seq=10**9 + 2, attempt=1, epoch=2),
+]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=40)
+@given(st.permutations(TAKEOVER * 2))
+def test_a_task_that_ran_in_two_ledgers_shows_the_cost_of_both(shuffled):
+    (task,) = rows_of(shuffled, 30)
+    assert (task["attempts"], task["tokens"], task["waits_for"]) == (3, 13, "question")
+    assert len(task["prompts"]) == 1
+
+
+@pytest.mark.parametrize(("detached", "stuck"), [(False, False), (True, True)])
+def test_only_an_attached_child_explains_its_parents_silence(detached, stuck):
+    events = [
+        event(1, "submitted", 0, deadline=9000),
+        event(1, "step-running", 1, step="s", attempt=1),
+        event(2, "submitted", 2, parent=1, deadline=9000, detached=detached),
+        event(2, "sleep", 3, until=5000, attempt=1),
+    ]
+    assert rows_of(events, 1000)[0]["stuck"] == stuck
+
+
+async def test_a_submission_that_was_sent_late_does_not_hide_the_ending(memory):
+    others = [event(number, "submitted", 100 + number) for number in range(2, 1500)]
+    events = [event(1, "completed", 101), *others, event(1, "submitted", 100)]
+    async with connect() as bus:
+        for each in events:
+            parcel = Parcel(to_queue("bus.default.events"), each.model_dump_json().encode())
+            await session_of(bus).post.deliver(parcel, 10)
+        assert (await (await Reader.open(bus)).find(events[0].task, with_tree=True)).ended_at == 101
+        reader = await Reader.open(bus)
+        await reader.find(others[-1].task, with_tree=True)
+        assert len(reader.history.tasks) < 300
+
+
 def test_forged_events_neither_loop_nor_get_in():
     loop = [event(1, "submitted", 1, parent=2), event(2, "submitted", 1, parent=1)]
     assert len(rows_of(loop, 5)) == 2
@@ -249,7 +292,8 @@ async def test_an_agent_can_keep_its_text_out_of_the_events(any_broker):
         events = await raw_events(bus)
     assert b"in the open" in events
     assert b"secret" not in events
-    assert (top["error"]["message"], hidden["steps_done"]) == ("doctor: task_failed", 1)
+    assert top["error"]["message"].startswith("doctor: task_failed; its text is hidden")
+    assert hidden["steps_done"] == 1
 
 
 async def test_the_caller_reports_the_end_of_a_task_whose_agent_writes_no_events(rabbitmq):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 
 import click
 
@@ -18,11 +18,11 @@ from bus.ops.history import KEPT_TASKS
 from bus.ops.reading import Reader
 from bus.ops.views import TaskFilter
 from bus.ops.waits import QUIET, Waits
+from bus.rules.routing import no_route
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.lifetime import connect
 from bus.wire.names import checked_name
 
-_CLOCK_SLACK = 60
 _ROWS = 100
 
 
@@ -86,15 +86,13 @@ def tasks(
 
             def enough() -> bool:
                 waits = _waits(bus, reader, quiet)
-                if (
-                    newer_than is not None
-                    and waits.now - reader.reached > newer_than + _CLOCK_SLACK
-                ):
+                if newer_than is not None and reader.reached < waits.now - newer_than:
                     return True
-                return sum(record.whole for record in views.matching(waits, wanted)) > limit
+                return sum(map(reader.has_all_of, views.matching(waits, wanted))) > limit
 
             async def read() -> Listing:
-                return _task_listing(reader, _waits(bus, reader, quiet), wanted, limit)
+                waits, doubts = _waits(bus, reader, quiet), _doubts(bus, reader, wanted.agents)
+                return _task_listing(reader, waits, wanted, limit, doubts)
 
             with spinning("reading the team's events"):
                 await reader.read_back(enough)
@@ -125,7 +123,11 @@ def show(task_id: str, as_json: bool, watch: bool) -> None:
                 waits, top = _waits(bus, reader), reader.history.top_of(record)
                 tree = views.tree_facts(top, waits)
                 own = next((row for row in tree if row["id"] == record.id), tree[0])
-                return Listing(own | {"tree": tree}, lambda: tree_text(own, tree))
+                return Listing(
+                    own | {"tree": tree},
+                    lambda: tree_text(own, tree),
+                    "; ".join(_doubts(bus, reader)),
+                )
 
             async with _kept_current(reader, watch):
                 await show_listing(read, as_json=as_json, watch=watch)
@@ -133,11 +135,14 @@ def show(task_id: str, as_json: bool, watch: bool) -> None:
     Stopping(exit_code=0 if watch else None).run(find_and_show())
 
 
-def _task_listing(reader: Reader, waits: Waits, wanted: TaskFilter, limit: int) -> Listing:
+def _task_listing(
+    reader: Reader, waits: Waits, wanted: TaskFilter, limit: int, doubts: list[str]
+) -> Listing:
     # Until all is read, a task without its submission began before the part that was.
     found = [r for r in views.matching(waits, wanted) if r.whole or reader.whole]
     facts = [views.task_facts(record, waits) for record in views.newest(found, limit)]
-    remarks = [] if found else ["no task is stuck" if wanted.stuck else "no task matches"]
+    nothing = "no task is stuck" if wanted.stuck else "no task matches"
+    remarks = doubts or ([] if found else [nothing])
     if len(found) > limit:
         remarks.append(f"these are the newest {limit:,}; raise --limit for more")
     if reader.history.forgotten:
@@ -145,8 +150,22 @@ def _task_listing(reader: Reader, waits: Waits, wanted: TaskFilter, limit: int) 
     return Listing(facts, lambda: table_text(list(map(task_row, facts))), "; ".join(remarks))
 
 
+def _doubts(bus: Bus, reader: Reader, asked_for: Collection[str] = ()) -> list[str]:
+    """Reasons not to take the listing for an all-clear."""
+    session = session_of(bus)
+    if session.transport.connected_since is None:
+        return ["cut off from the broker; this is how things last stood"]
+    known = session.directory.agents()
+    if not known and not reader.history.tasks:
+        return [f"team {bus.team} has no agents and no tasks; check BUS_URL and BUS_TEAM"]
+    unknown = set(asked_for) - {agent.name for agent in known}
+    if unknown:
+        unknown -= {record.agent for record in reader.history.tasks.values()}
+    return [no_route(name, bus.team, known).message for name in sorted(unknown)]
+
+
 def _waits(bus: Bus, reader: Reader, quiet: float = QUIET) -> Waits:
-    return Waits(reader.history, session_of(bus).directory.agents(), time.time(), quiet)
+    return Waits(reader.history, session_of(bus).directory.as_last_known(), time.time(), quiet)
 
 
 @contextlib.asynccontextmanager

@@ -64,7 +64,7 @@ def _heading(task: Facts, tree: list[Facts]) -> str:
         "text": task["text"],
         "from": f"{task['caller']} to {task['agent']}, {when}",
         "deadline": not task["ended_at"] and task["deadline"] and _relative(task["deadline"]),
-        "progress": not task["ended_at"] and task["progress"],
+        "reported": not task["ended_at"] and task["progress"],
         "tree": f"{len(tree):,} in all, {still_open:,} open, {tree[0]['tokens']:,} tokens",
         "trace": task["trace_id"],
     }

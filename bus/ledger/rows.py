@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+# Each ledger that takes an agent over numbers its updates above those of the one before.
+UPDATES_PER_EPOCH = 10**9
+
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Row:
@@ -42,6 +45,11 @@ class TaskRow(Row):
     @property
     def ref(self) -> str:
         return f"{self.id}/{self.sender}"
+
+    @property
+    def epoch(self) -> int:
+        """That of its ledger when it took the task."""
+        return self.seq // UPDATES_PER_EPOCH + 1
 
     @property
     def own_tokens(self) -> int:

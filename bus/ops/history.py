@@ -85,8 +85,11 @@ class History:
         while (cause := self.tasks.get(record.cause or "")) and cause.id not in seen:
             seen.add(cause.id)
             record = cause
-        words = record.error or record.code
-        if record.cause or (record is not first and not words):
+        words = (
+            record.error
+            or f"{record.code}; its text is hidden, see `bus result {record.id[:SHORT_ID]}`"
+        )
+        if record.cause or record.code is None:
             return f"no answer came from task {(record.cause or record.id)[:SHORT_ID]}"
         return words if record is first else f"{record.agent}: {words}"
 

@@ -61,7 +61,6 @@ class Monitor:
         directory = self._session.directory
         self.history = Trends(lambda name: directory.member(name) is not None, time.time)
         reader.history = self.history
-        self._agents = directory.agents()
         self._census, self._census_until = Census(), 0.0
 
     @property
@@ -73,10 +72,7 @@ class Monitor:
         return sum(queue.ready for queue in self.queues if queue.kind == "dead")
 
     def agents(self) -> list[AgentInfo]:
-        """As last known: while we are cut off, their silence says nothing about them."""
-        if self._session.directory.is_current:
-            self._agents = self._session.directory.agents()
-        return self._agents
+        return self._session.directory.as_last_known()
 
     def waits(self) -> Waits:
         return Waits(self.history, self.agents(), time.time(), self._quiet)
@@ -88,7 +84,6 @@ class Monitor:
         return self._census
 
     async def sample(self) -> None:
-        self.agents()
         self.queues = await read_queues(self.bus)
         now = time.time()
         for ring in self.depths.values():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncGenerator, Callable
 
@@ -14,6 +15,8 @@ from bus.runtime.outbox import EVENTS_EVERY
 from bus.wire.events import Event, events_in, is_task_id
 
 _YIELD_EVERY = 0.02
+_DATED_BY = 50  # Messages. One alone may have waited for long in an outbox.
+_CLOCK_SLACK = 10
 
 
 class Reader:
@@ -21,7 +24,7 @@ class Reader:
 
     def __init__(self, bus: Bus, end: int) -> None:
         self.history = History()
-        self.reached = time.time()  # Events from about this time on have all been read.
+        self.reached = math.inf  # The events from this time on have all been read.
         self.whole = False  # Nothing older is left to read, or room for it.
         self._session = session_of(bus)
         self._end = end
@@ -32,20 +35,27 @@ class Reader:
         return cls(bus, await end_of_events(session_of(bus)))
 
     async def read_back(self, enough: Callable[[], bool] = lambda: False) -> None:
-        """`enough` is asked only at moments when no task's later events are missing."""
+        """`enough` is asked now and then, with `reached` up to date."""
         async with contextlib.aclosing(backwards(self._session, self._end)) as bodies:
-            latest = None  # Of the first message of this window; an event can be sent late.
+            first: list[float] = []
             async for body in bodies:
                 if body is not None:
-                    times = [event.at for event in await self._take(body)]
-                    latest = latest or max(times, default=None)
+                    events = await self._take(body)
+                    if events and len(first) < _DATED_BY:
+                        first.append(max(event.at for event in events))
                     continue
-                self.reached, latest = min(self.reached, latest or self.reached), None
+                if len(first) == _DATED_BY:
+                    self.reached = min(self.reached, max(first) + _CLOCK_SLACK)
+                first.clear()
                 if self.history.forgotten:
                     break
                 if enough():
                     return
         self.whole = True
+
+    def has_all_of(self, record: TaskRecord) -> bool:
+        """Its submission may have been sent late, after events that are further back."""
+        return self.whole or (record.whole and self.reached < record.submitted_at)
 
     async def news(self) -> AsyncGenerator[Event]:
         """Each new event, once it is in the history. Rides out any outage."""
@@ -80,7 +90,7 @@ class Reader:
             with contextlib.suppress(UnknownTask):
                 record = self.history.find(prefix)
                 top = self.history.top_of(record)
-                return top.whole and top.parent is None if with_tree else record.whole
+                return self.has_all_of(top) and top.parent is None if with_tree else record.whole
             return False
 
         await self.read_back(lambda: len(prefix) >= SHORT_ID and found())

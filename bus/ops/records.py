@@ -18,6 +18,7 @@ class StepRecord:
     """`name` is `None` if the agent hides its text, and `ended_at` while the step runs."""
 
     name: str | None
+    epoch: int
     attempt: int
     began_at: float
     ended_at: float | None
@@ -27,6 +28,7 @@ class StepRecord:
 @dataclass(slots=True)
 class QuestionRecord:
     id: str
+    epoch: int
     text: str | None = None
     buttons: tuple[Button, ...] = ()
     asked_at: float | None = None
@@ -37,10 +39,12 @@ class QuestionRecord:
 class Details:
     """What most tasks never have."""
 
-    steps: dict[tuple[str | None, int], StepRecord] = field(default_factory=dict)
+    steps: dict[tuple[str | None, int, int], StepRecord] = field(default_factory=dict)
     older_steps: int = 0
-    questions: dict[str, QuestionRecord] = field(default_factory=dict)
-    resumed: dict[int, float] = field(default_factory=dict)
+    questions: dict[tuple[str, int], QuestionRecord] = field(default_factory=dict)
+    resumed: dict[tuple[int, int], float] = field(default_factory=dict)
+    # By epoch, the attempts and tokens in ledgers that have lost the agent since.
+    lost: dict[int, tuple[int, int]] = field(default_factory=dict)
     progress: tuple[float, str] | None = None
     sleeps_until: float = 0
     canceling_since: float | None = None
@@ -69,9 +73,12 @@ class TaskRecord:
     deadline: float | None = None
     accepted_at: float | None = None
     ended_at: float | None = None
-    attempts: int = 0
+    reply_to: str | None = None
+    detached: bool = False
+    epoch: int = 1
+    attempt: int = 0  # This and `spent` are counted anew in each epoch.
+    spent: int = 0
     seq: int = 0
-    tokens: int = 0
     code: str | None = None
     error: str | None = None
     cause: str | None = None
@@ -80,6 +87,15 @@ class TaskRecord:
     @property
     def is_open(self) -> bool:
         return self.ended_at is None
+
+    @property
+    def attempts(self) -> int:
+        return self.attempt + sum(attempts for attempts, _ in self.details.lost.values())
+
+    @property
+    def tokens(self) -> int:
+        lost = self.details.lost
+        return self.spent + sum(tokens for _, tokens in lost.values()) if lost else self.spent
 
     @property
     def awaits_admission(self) -> bool:
@@ -97,12 +113,14 @@ class TaskRecord:
     @property
     def running_steps(self) -> list[StepRecord]:
         """A step of an earlier attempt died with its process."""
-        running = (s for s in self.steps if s.ended_at is None and s.attempt == self.attempts)
+        run = self.epoch, self.attempt
+        running = (s for s in self.steps if s.ended_at is None and (s.epoch, s.attempt) == run)
         return list(running) if self.is_open else []
 
     @property
     def open_questions(self) -> list[QuestionRecord]:
-        asked = (q for q in self.details.questions.values() if q.closed_at is None)
+        questions = self.details.questions.values()
+        asked = (q for q in questions if q.closed_at is None and q.epoch == self.epoch)
         return sorted(asked, key=lambda question: question.asked_at or 0) if self.is_open else []
 
 
@@ -112,8 +130,7 @@ def new_record(event: Event) -> TaskRecord:
 
 def apply(record: TaskRecord, event: Event) -> None:
     record.last_event_at = max(record.last_event_at, event.at)
-    record.attempts = max(record.attempts, event.attempt)
-    record.tokens = max(record.tokens, event.tokens)
+    _count(record, event)
     if event.accepted is not None:
         record.accepted_at = min(event.accepted, record.accepted_at or event.accepted)
     if not record.whole:
@@ -128,9 +145,26 @@ def apply(record: TaskRecord, event: Event) -> None:
     elif event.event == "admitted":
         record.admitted = True
     elif event.event != "usage":
-        if record.details is _NO_DETAILS:
-            record.details = Details()
-        _add_detail(record.details, event)
+        _add_detail(_own_details(record), event)
+
+
+def _own_details(record: TaskRecord) -> Details:
+    if record.details is _NO_DETAILS:
+        record.details = Details()
+    return record.details
+
+
+def _count(record: TaskRecord, event: Event) -> None:
+    epoch, attempt, spent = event.epoch, event.attempt, event.tokens
+    if epoch == record.epoch:
+        record.attempt, record.spent = max(record.attempt, attempt), max(record.spent, spent)
+        return
+    if epoch > record.epoch:
+        epoch, attempt, spent = record.epoch, record.attempt, record.spent
+        record.epoch, record.attempt, record.spent = event.epoch, event.attempt, event.tokens
+    if (attempt or spent) and len(lost := _own_details(record).lost) < KEPT_ATTEMPTS:
+        before = lost.get(epoch, (0, 0))
+        lost[epoch] = max(before[0], attempt), max(before[1], spent)
 
 
 def _submit(record: TaskRecord, event: Event) -> None:
@@ -143,7 +177,8 @@ def _submit(record: TaskRecord, event: Event) -> None:
         record.whole, record.submitted_at, record.deadline = True, event.at, event.deadline
         record.parent, record.root, record.keeper = event.parent, event.root, event.keeper
         record.agent, record.caller = intern(event.agent), intern(event.caller)
-        record.text, record.trace = event.text, event.trace
+        record.text, record.trace, record.detached = event.text, event.trace, event.detached
+        record.reply_to = event.reply_to and intern(event.reply_to)
 
 
 def _end(record: TaskRecord, event: Event) -> None:
@@ -165,7 +200,7 @@ def _add_detail(details: Details, event: Event) -> None:
         case "question" | "answered" if event.prompt:
             _add_question(details, event.prompt, event)
         case "resumed" if len(details.resumed) < KEPT_ATTEMPTS:
-            details.resumed[event.attempt] = event.at
+            details.resumed[event.epoch, event.attempt] = event.at
         case "progress" if event.text is not None:
             details.progress = max(details.progress or (0, ""), (event.at, event.text))
         case "sleep":
@@ -175,11 +210,13 @@ def _add_detail(details: Details, event: Event) -> None:
 
 
 def _add_step(details: Details, event: Event) -> None:
-    steps, key = details.steps, (event.step, event.attempt)
+    steps, key = details.steps, (event.step, event.epoch, event.attempt)
     ended_at = event.at if event.event == "step" else None
     if key not in steps or event.at > (steps[key].ended_at or 0):
         began_at = event.at - event.seconds
-        steps[key] = StepRecord(event.text, event.attempt, began_at, ended_at, event.code)
+        steps[key] = StepRecord(
+            event.text, event.epoch, event.attempt, began_at, ended_at, event.code
+        )
     if len(steps) > 2 * KEPT_STEPS:
         by_age = sorted(steps, key=lambda key: (steps[key].ended_at is None, steps[key].began_at))
         for oldest in by_age[:KEPT_STEPS]:
@@ -188,12 +225,12 @@ def _add_step(details: Details, event: Event) -> None:
 
 def _add_question(details: Details, prompt: str, event: Event) -> None:
     questions = details.questions
-    question = questions.setdefault(prompt, QuestionRecord(prompt))
+    question = questions.setdefault((prompt, event.epoch), QuestionRecord(prompt, event.epoch))
     if event.event == "question":
         question.text, question.buttons, question.asked_at = event.text, event.buttons, event.at
     else:
         question.closed_at = event.at
     if len(questions) > KEPT_QUESTIONS:
         # Settled ones go first: half of a pair must stay until the other half has come.
-        settled = (q.id for q in questions.values() if q.asked_at and q.closed_at)
+        settled = (key for key, q in questions.items() if q.asked_at and q.closed_at)
         del questions[next(settled, next(iter(questions)))]

@@ -1,18 +1,27 @@
 """Taking an agent out of a team for good."""
 
 import asyncio
+import contextlib
 import time
 
-from bus.errors import Refused
-from bus.ops.queues import LANES, read_queues
+from bus.errors import InvalidMessage, Refused, TaskFailed
+from bus.ops.queues import LANES, QueueInfo, read_queues
 from bus.ops.reading import Reader
-from bus.rules.routing import no_route
+from bus.ops.records import TaskRecord
+from bus.rules.routing import lane_of, no_route
+from bus.rules.team import Member
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.session import Session
 from bus.runtime.streams import reading
+from bus.transport.base import Unroutable
+from bus.wire.context import State
+from bus.wire.envelope import asked_id, stored
+from bus.wire.events import VERSION, Event
 from bus.wire.fields import now
-from bus.wire.names import checked_name
-from bus.wire.topology import Queue
+from bus.wire.names import checked_name, folded
+from bus.wire.parcels import Parcel, parcel_for
+from bus.wire.results import result_message, stopped
+from bus.wire.topology import Queue, to_queue
 
 _QUIET = 0.3
 
@@ -27,16 +36,21 @@ async def forget_agent(bus: Bus, name: str, *, force: bool = False) -> int:
         raise no_route(name, bus.team, agents)
     if any(queue.consumers for queue in queues) or (member and any(member.live(time.time()))):
         raise Refused(f"{name} is running; stop all its processes first", code="agent_running")
-    held = [f"{queue.ready:,} in {queue.name}" for queue in queues if queue.ready]
-    if not force and (held := held or await _work_in_ledger(bus, name)):
+    reader = await Reader.open(bus)
+    await reader.read_back()
+    tasks = [task for task in reader.history.open.values() if task.agent == name]
+    if not force and (held := _work_held(queues, member, tasks)):
         raise Refused(
             f"{name} still holds work ({', '.join(held)}); start it and let that end, or use "
-            "--force, which makes dead letters of its messages and abandons its tasks",
+            "--force, which makes dead letters of its messages and fails its tasks",
             code="agent_has_work",
         )
     topics = member.owner.topics if member else ()
     own = [session.topology.agent_queue(name, k, topics if k == "inbox" else ()) for k in LANES]
-    buried = sum(await asyncio.gather(*(_remove(session, name, queue) for queue in own)))
+    untold = {task.id: task for task in tasks}
+    buried = sum(await asyncio.gather(*(_remove(session, name, queue, untold) for queue in own)))
+    for task in untold.values():
+        await _fail(session, name, task.id, task.caller, task.reply_to)
     if member:
         card = member.owner.model_copy(
             update={"status": "retired", "at": max(now(), member.owner.at), "open": 0, "topics": ()}
@@ -46,18 +60,56 @@ async def forget_agent(bus: Bus, name: str, *, force: bool = False) -> int:
     return buried
 
 
-async def _work_in_ledger(bus: Bus, name: str) -> list[str]:
-    member = session_of(bus).directory.member(name)
-    if member and member.owner.status == "left" and member.owner.open:
-        return [f"{member.owner.open:,} open tasks or unsent messages in its ledger"]
-    reader = await Reader.open(bus)
-    await reader.read_back()
-    tasks = [task for task in reader.history.open.values() if task.agent == name]
-    count = sum(time.time() < (task.deadline or 0) for task in tasks)
-    return [f"{count:,} open tasks"] if count else []
+def _work_held(
+    queues: list[QueueInfo], member: Member | None, tasks: list[TaskRecord]
+) -> list[str]:
+    held = [f"{queue.ready:,} in {queue.name}" for queue in queues if queue.ready]
+    if count := sum(time.time() < (task.deadline or 0) for task in tasks):
+        held.append(f"{count:,} open tasks")
+    elif member and member.owner.status == "left" and member.owner.open:
+        held.append(f"{member.owner.open:,} open tasks or unsent messages in its ledger")
+    return held
 
 
-async def _remove(session: Session, agent: str, queue: Queue) -> int:
+async def _fail(
+    session: Session, agent: str, task_id: str, caller: str, reply_to: str | None
+) -> None:
+    """Nobody else will end it, so tell its caller and the events in the agent's stead."""
+    error = TaskFailed("an operator retired its agent", code="retired")
+    ending = stopped(State.FAILED, error, agent, task_id)
+    result = result_message(ending, task_id, agent, caller, ttl=session.tuning.retention)
+    event = Event(
+        v=VERSION,
+        at=time.time(),
+        event=ending.state,
+        task=task_id,
+        agent=agent,
+        caller=caller,
+        code=error.code,
+        text=error.message,
+    )
+    line = event.model_dump_json(exclude_defaults=True).encode() + b"\n"
+    parcels = [Parcel(to_queue(session.topology.events), line)]
+    if home := session.topology.reply_address(reply_to, caller, "mail"):
+        parcels.insert(0, parcel_for(result, result.to_json(), home))
+    for parcel in parcels:
+        with contextlib.suppress(Unroutable):  # Its caller is gone too.
+            await session.post.deliver(parcel, session.tuning.timeout)
+
+
+async def _fail_if_task(
+    session: Session, agent: str, parcel: Parcel, untold: dict[str, TaskRecord]
+) -> None:
+    """A request may be in the queue before its event is in the stream."""
+    with contextlib.suppress(InvalidMessage):
+        message = stored(parcel.body)
+        if lane_of(message) == "tasks":
+            task_id = str(asked_id(message))
+            untold.pop(task_id, None)
+            await _fail(session, agent, task_id, folded(message.sender.agent_id), parcel.reply_to)
+
+
+async def _remove(session: Session, agent: str, queue: Queue, untold: dict[str, TaskRecord]) -> int:
     """Unbound and emptied first, so that a message that has just arrived is not lost."""
     transport, buried = session.transport, 0
     async with session.in_time(f"cannot remove {queue.name}"):
@@ -72,6 +124,7 @@ async def _remove(session: Session, agent: str, queue: Queue) -> int:
                     await session.post.bury(
                         delivery.parcel, agent, "retired", "its agent was forgotten"
                     )
+                await _fail_if_task(session, agent, delivery.parcel, untold)
                 delivery.ack()
                 buried += 1
                 continue

@@ -52,8 +52,10 @@ class Waits:
             return self._admission(task)
         if wait := self._absent(task, task.agent) or self._unconfirmed_end(task):
             return wait
-        below = [w for child in self.history.children(task) if (w := self._judged.get(child.id))]
-        own = [wait for wait in (self._question(task), self._step(task)) if wait]
+        attached = (child for child in self.history.children(task) if not child.detached)
+        below = [wait for child in attached if (wait := self._judged.get(child.id))]
+        # A step that awaits a child is as well or as badly off as that child.
+        own = [wait for wait in (self._question(task), not below and self._step(task)) if wait]
         waits = own + ([self._children(below)] if below else [])
         return max(waits, key=lambda wait: wait.stuck) if waits else self._otherwise(task)
 
@@ -61,7 +63,9 @@ class Waits:
         assert task.keeper
         if absent := self._absent(task, task.keeper):
             return replace(absent, why=f"it waits to be admitted to its tree, and {absent.why}")
-        why = "it waits for a place in its tree, whose open_tasks are all taken"
+        why = f"it waits for {task.keeper} to admit it to its tree"
+        if self.now - task.submitted_at > _GRACE:
+            why = "it waits for a place in its tree, whose open_tasks are all taken"
         return Wait("admission", why, task.id)
 
     def _absent(self, task: TaskRecord, name: str) -> Wait | None:
@@ -140,5 +144,7 @@ class Waits:
         return Wait(kind, why, task.id, stuck, fix if stuck else None)
 
     def _last_sign(self, task: TaskRecord) -> float:
-        children = (child.last_event_at for child in self.history.children(task))
+        children = (
+            child.last_event_at for child in self.history.children(task) if not child.detached
+        )
         return max(task.last_event_at, min(task.details.sleeps_until, self.now), *children)

@@ -38,7 +38,7 @@ class Directory:
         self._members: dict[str, Member] = {}
         self._awaited: dict[str, asyncio.Event] = {}
         self._since_roster = 0
-        self._reconnected_at = 0.0
+        self._reconnected_at = self._last_news = 0.0
         # Readers take turns by chance, so that they do not all write a roster at once.
         self._roster_due = ROSTER_EVERY + random.randrange(ROSTER_EVERY // 2)
         self._background = Background()
@@ -63,8 +63,12 @@ class Directory:
     def member(self, name: str) -> Member | None:
         return self._members.get(name)
 
-    def agents(self) -> list[AgentInfo]:
-        now = time.time()
+    def as_last_known(self) -> list[AgentInfo]:
+        """While we are cut off, nobody is taken for offline on that account."""
+        return self.agents(None if self.is_current else self._last_news)
+
+    def agents(self, at: float | None = None) -> list[AgentInfo]:
+        now = at or time.time()
         members = (self._members[name] for name in sorted(self._members))
         return [member.info(now) for member in members if not member.retired]
 
@@ -135,6 +139,8 @@ class Directory:
     def _take(self, message_id: str | None, entry: Card | Roster | None, *, live: bool) -> None:
         now = time.time()
         self._since_roster += 1
+        if self.is_current:
+            self._last_news = now
         if isinstance(entry, Roster):
             self._since_roster = 0
             for card in entry.cards:

@@ -1,6 +1,7 @@
 """Reading the team's events, from the newest back."""
 
 import contextlib
+import math
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from bus.errors import Unreachable
@@ -14,7 +15,8 @@ _WIDEST_WINDOW = 20_000
 
 async def end_of_events(session: Session) -> int:
     async with session.in_time("cannot read the events"):
-        return await last_offset(session.transport, _stream(session), session.tuning.timeout)
+        # No patience of its own: a stale end would pass for a team with nothing to show.
+        return await last_offset(session.transport, _stream(session), math.inf)
 
 
 async def backwards(session: Session, end: int) -> AsyncGenerator[bytes | None]:

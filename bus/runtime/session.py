@@ -144,7 +144,8 @@ class Session:
         while True:
             before = time.monotonic()
             await asyncio.sleep(pause)
-            if (lag := time.monotonic() - before - pause) > max(self.tuning.heartbeat, 0.5):
+            lag = time.monotonic() - before - pause
+            if self.figures and lag > max(self.tuning.heartbeat, 0.5):  # It serves agents.
                 log.warning(
                     "the event loop was blocked for %.1f s, which can cost the broker connection; "
                     "put blocking code in a plain `def` handler or step, which runs in a thread",

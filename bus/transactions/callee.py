@@ -3,7 +3,7 @@
 import math
 
 from bus.errors import Conflict, InvalidMessage, TaskCanceled
-from bus.ledger.rows import TaskRow
+from bus.ledger.rows import UPDATES_PER_EPOCH, TaskRow
 from bus.rules.assignment import Assignment
 from bus.rules.ids import task_ref
 from bus.transactions import caller, reports
@@ -18,9 +18,6 @@ from bus.wire.notes import Attach, Progress, Stop
 from bus.wire.parcels import parcel_for
 from bus.wire.payloads import Metrics
 from bus.wire.results import Ending, deadline_passed, ending_of, result_message, stopped
-
-# Each ledger that takes an agent over numbers its updates above those of the one before.
-_UPDATES_PER_EPOCH = 10**9
 
 
 def accept(
@@ -161,7 +158,7 @@ def _new_row(tx: Tx, task_id: str, sender: str, reply_to: str | None, until: flo
         caller=sender,
         reply_to=reply_to,
         state=State.SUBMITTED.value,
-        seq=(tx.seat.epoch - 1) * _UPDATES_PER_EPOCH,
+        seq=(tx.seat.epoch - 1) * UPDATES_PER_EPOCH,
         created_at=tx.now,
         deadline=until,
         expires_at=until + tx.seat.tuning.retention,

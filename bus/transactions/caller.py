@@ -256,6 +256,7 @@ def _note_submission(tx: Tx, row: CallRow, message: AgentMessage) -> None:
         keeper=None if row.admitted else terms.chain[0].agent,
         parent=terms.chain[-2].task if row.parent else None,
         root=terms.chain[0].task,
+        detached=bool(row.detached) or None,
         trace=terms.trace,
         reply_to=tx.seat.mailbox,
         deadline=row.deadline,

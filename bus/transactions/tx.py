@@ -108,6 +108,8 @@ class Tx:
             "caller": clip(task.caller, events.MAX_TEXT),
         }
         line |= {key: value for key, value in details.items() if value is not None}
+        if isinstance(task, TaskRow) and task.epoch > 1:
+            line["epoch"] = task.epoch
         if self.seat.hide_text or (isinstance(task, CallRow) and task.hide_text):
             line.pop("text", None)
             line.pop("buttons", None)

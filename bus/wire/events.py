@@ -43,6 +43,8 @@ class Event(Model):
     step: _Word | None = None
     prompt: _Id | None = None
     buttons: Annotated[tuple[Button, ...], Field(max_length=50)] = ()
+    detached: bool = False
+    epoch: Count = 1
     seq: Count = 0
     attempt: Count = 0
     tokens: Count = 0
