@@ -35,12 +35,12 @@ class _Filters:
     ids: tuple[str, ...]
     agent: str | None = None
     reason: str | None = None
-    since: float | None = None
+    newer_than: float | None = None
     older_than: float | None = None
 
     def selection(self) -> Selection:
         after, before = (
-            None if age is None else time.time() - age for age in (self.since, self.older_than)
+            None if age is None else time.time() - age for age in (self.newer_than, self.older_than)
         )
         return Selection(self.ids, self.agent, self.reason, after, before)
 
@@ -55,7 +55,9 @@ def _with_filters(command: F) -> F:
     age: dict[str, Any] = {"metavar": "AGE", "callback": length_of_time}
     for add in (
         click.option("--older-than", **age, help="Only those that died longer ago, as in 7d."),
-        click.option("--since", **age, help="Only those that died within this time, as in 2h."),
+        click.option(
+            "--newer-than", **age, help="Only those that died within this time, as in 2h."
+        ),
         click.option("--reason", metavar="R", help="Only those with this reason."),
         click.option("--agent", metavar="NAME", help="Only those that died at this agent."),
         click.argument("ids", metavar="[ID]...", nargs=-1, callback=_long_enough),
@@ -145,17 +147,21 @@ def show(ids: tuple[str, ...], only_body: bool, as_json: bool) -> None:
 @dead.command()
 @_with_filters
 @_with_confirmation
-def replay(limit: int | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
+@click.option("--force", is_flag=True, help="Also run tasks that were canceled, or completed.")
+def replay(
+    limit: int | None, dry_run: bool, yes: bool, as_json: bool, force: bool, **filters: Any
+) -> None:
     """Send letters again, with a new timestamp.
 
-    A task that has ended opens anew, and its new id is printed.
+    A task that has ended opens anew, and its new id is printed. One that was canceled, or has
+    completed, stays unless --force is given.
     """
     refs = _agreed("replay", _Filters(**filters), limit, dry_run=dry_run, yes=yes, as_json=as_json)
     if refs is None:
         return
     stopping = Stopping()
     stopping.advice = "no letter is lost; run it again for the rest"
-    outcomes = _connected(lambda bus: replay_dead(bus, refs), stopping) if refs else []
+    outcomes = _connected(lambda bus: replay_dead(bus, refs, force=force), stopping) if refs else []
     if as_json:
         write_json([asdict(outcome) for outcome in outcomes])
     else:
@@ -206,6 +212,8 @@ def _agreed(
         sys.stderr.write(table_text(_cause_rows(letters)))
     if found.unread:
         say(f"{found.unread:,} were left out: {_BUSY}")
+    if letters and verb == "replay":
+        say("tasks that have ended open anew, and are paid for again")
     if not letters:
         say(_none(found))
     elif dry_run:

@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from tempfile import SpooledTemporaryFile
 
 from bus.errors import BusError, Unreachable
+from bus.ops.history import History
 from bus.ops.letters import Cause, DeadLetter, Selection, by_time, causes, in_brief, letter_in
-from bus.ops.revival import NewTask, Stays, revival
+from bus.ops.reading import Reader
+from bus.ops.revival import NewTask, Stays, asks_for_task, revival
 from bus.ops.walk import Walk
+from bus.rules.admission import tightest
 from bus.rules.ids import root_id
 from bus.runtime.connection import Bus, session_of
 from bus.transport.base import Delivery, Unroutable
@@ -97,14 +100,16 @@ async def purge_dead(bus: Bus, refs: Iterable[str]) -> int:
     return wanted.total() - (await _work_through(bus, wanted, delete)).total()
 
 
-async def replay_dead(bus: Bus, refs: Iterable[str]) -> list[Replayed]:
+async def replay_dead(bus: Bus, refs: Iterable[str], *, force: bool = False) -> list[Replayed]:
     """Send these letters again. Each leaves the queue only once the broker has confirmed its copy.
 
-    The outcomes are in the order of `refs`.
+    The outcomes are in the order of `refs`. Canceled and completed tasks take `force`.
+    A new task's id derives from `bus.name`, so the command and the page connect with none.
     """
     order = list(refs)
     outcomes: dict[str, list[Replayed]] = {}
     outage: Unreachable | None = None
+    past = _Past(bus)
 
     async def replay(letter: DeadLetter) -> bool:
         nonlocal outage
@@ -114,7 +119,7 @@ async def replay_dead(bus: Bus, refs: Iterable[str]) -> list[Replayed]:
             )
         else:
             try:
-                done = await _replay(bus, letter)
+                done = await _replay(bus, letter, await past.about(letter), force=force)
             except BusError as error:
                 if isinstance(error, Unreachable) and error.code != "queue_full":
                     outage = error
@@ -129,9 +134,33 @@ async def replay_dead(bus: Bus, refs: Iterable[str]) -> list[Replayed]:
     ]
 
 
-async def _replay(bus: Bus, letter: DeadLetter) -> Replayed:
+class _Past:
+    """The team's events, read once, when the first task request needs them."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._lock = asyncio.Lock()
+        self._read: History | BusError | None = None
+
+    async def about(self, letter: DeadLetter) -> History:
+        if not asks_for_task(letter):
+            return History()
+        async with self._lock:
+            if self._read is None:
+                try:
+                    reader = await Reader.open(self._bus)
+                    await reader.read_back()
+                    self._read = reader.history
+                except BusError as error:  # Kept, or each letter would wait out the same timeout.
+                    self._read = error
+        if isinstance(self._read, BusError):
+            raise self._read
+        return self._read
+
+
+async def _replay(bus: Bus, letter: DeadLetter, history: History, *, force: bool) -> Replayed:
     session = session_of(bus)
-    plan = revival(letter, session.topology, now())
+    plan = revival(letter, session.topology, now(), history, force=force)
     if isinstance(plan, Stays):
         return Replayed(letter.ref, False, plan.why)
     if isinstance(plan, NewTask):
@@ -156,7 +185,7 @@ async def _open_task(bus: Bus, plan: NewTask, key: str) -> str:
         data=work.data,
         artifacts=work.request.input_artifacts,
         context=context,
-        budget=work.chain[-1].budget,
+        budget=tightest(work.chain),
         origin=work.origin,
         requester=work.requester,
         deadline=max(plan.seconds_allowed, session_of(bus).tuning.deadline),

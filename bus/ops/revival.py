@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from bus.errors import InvalidMessage
+from bus.ops.history import History
 from bus.ops.letters import DeadLetter
 from bus.rules.assignment import Assignment, assignment_of
 from bus.rules.routing import lane_of, subject_of
-from bus.wire.envelope import AgentEndpoint, AgentMessage, stored
+from bus.wire.context import State
+from bus.wire.envelope import AgentEndpoint, AgentMessage, asked_id, stored
 from bus.wire.names import is_name
 from bus.wire.notes import Terms
 from bus.wire.parcels import TOPIC_HEADER, Parcel, parcel_for
@@ -29,7 +31,17 @@ class Stays:
     why: str
 
 
-def revival(letter: DeadLetter, topology: Topology, now: datetime) -> Parcel | NewTask | Stays:
+def asks_for_task(letter: DeadLetter) -> bool:
+    try:
+        return letter.topic is None and lane_of(stored(letter.body)) == "tasks"
+    except InvalidMessage:
+        return False
+
+
+def revival(
+    letter: DeadLetter, topology: Topology, now: datetime, history: History, *, force: bool = False
+) -> Parcel | NewTask | Stays:
+    """`history` is looked at only for a letter that `asks_for_task`."""
     try:
         message = stored(letter.body)
     except InvalidMessage as error:
@@ -46,8 +58,12 @@ def revival(letter: DeadLetter, topology: Topology, now: datetime) -> Parcel | N
             "its caller has this result on record, and would drop a copy; "
             f"read it with `bus result {subject_of(message)}`"
         )
-    if lane == "tasks" and _has_ended(letter, message, now):
-        return _new_task(letter, message)
+    if lane == "tasks":
+        unwanted = _why_unwanted(message, history)
+        if unwanted and not force:
+            return Stays(f"{unwanted}; purge it, or run it anew with `bus dead replay --force`")
+        if unwanted or _has_ended(letter, message, now, history):
+            return _new_task(letter, message)
     headers = {REPLAY_HEADER: letter.ref} | (letter.trace.headers if letter.trace else {})
     if letter.topic is not None:
         headers[TOPIC_HEADER] = letter.topic
@@ -67,7 +83,23 @@ def _destination(letter: DeadLetter, topology: Topology) -> Address | None:
     return None
 
 
-def _has_ended(letter: DeadLetter, message: AgentMessage, now: datetime) -> bool:
+def _why_unwanted(message: AgentMessage, history: History) -> str | None:
+    own = history.tasks.get(str(asked_id(message)))
+    if own and own.state is State.COMPLETED:
+        return "its task has completed"
+    hops = message.bus.chain[:-1] if isinstance(message.bus, Terms) else ()
+    above = [("a task above it", history.tasks.get(str(hop.task))) for hop in hops]
+    for which, record in [*above, ("its task", own)]:
+        if record and record.state is State.CANCELED:
+            return f"{which} was canceled"
+        if record and record.details.canceling_since is not None:
+            return f"{which} {'has a cancel pending' if record.is_open else 'was canceled'}"
+    return None
+
+
+def _has_ended(letter: DeadLetter, message: AgentMessage, now: datetime, history: History) -> bool:
+    if (record := history.tasks.get(str(asked_id(message)))) and not record.is_open:
+        return True
     if isinstance(message.bus, Terms) and message.bus.deadline <= now:
         return True
     return letter.reason == "poison"

@@ -30,7 +30,7 @@ from bus.wire.codec import explain
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
-Acting = Callable[[], contextlib.AbstractAsyncContextManager[Bus]]
+Acting = Callable[..., contextlib.AbstractAsyncContextManager[Bus]]
 STATIC = Path(__file__).parent / "static"
 _ACTIONS_AT_ONCE = 8
 _VIEWS = {
@@ -50,7 +50,8 @@ async def dashboard(
 ) -> AsyncIterator[str]:
     """Serves the page and `/metrics`, and yields the URL. With no `acting` it is read-only.
 
-    `acting` connects for one action, so that looking never depends on a ledger.
+    `acting` connects for one action, so that looking never depends on a ledger. It takes
+    `connect`'s `name`.
     """
     mimetypes.add_type("text/javascript", ".js")  # A system's own table may say otherwise.
     async with monitoring(bus, quiet) as monitor:
@@ -103,7 +104,8 @@ class _Site:
     async def _act_on_letters(self, request: Request) -> Response:
         act = _named(request, actions.ON_LETTERS)
         order = await self._order(request, actions.LetterOrder)
-        async with self._actor() as bus, self._at_letters:
+        # With no name, like `bus dead`: a new task's id derives from its caller's.
+        async with self._actor(name=None) as bus, self._at_letters:
             return _json(await act(bus, order))
 
     async def _order(self, request: Request, model: type[M]) -> M:
@@ -115,10 +117,10 @@ class _Site:
             raise InvalidMessage(explain(error)) from None
 
     @contextlib.asynccontextmanager
-    async def _actor(self) -> AsyncIterator[Bus]:
+    async def _actor(self, **options: None) -> AsyncIterator[Bus]:
         assert self._acting
         self._need_broker()
-        async with self._actors, self._acting() as bus:
+        async with self._actors, self._acting(**options) as bus:
             yield bus
 
     def _need_broker(self) -> None:

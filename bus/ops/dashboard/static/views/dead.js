@@ -10,7 +10,7 @@ import { go } from "../place.js";
 export const onDemand = true;
 
 const ACTIONS = [
-  { name: "replay", label: "Replay", warning: "Each is sent again, and leaves this queue once the broker has its copy. If the cause is still there, it comes back." },
+  { name: "replay", label: "Replay", warning: "Each is sent again, and leaves this queue once the broker has its copy. If the cause is still there, it comes back. Tasks that have ended open anew, and are paid for again; canceled and completed ones stay." },
   { name: "purge", label: "Purge", danger: true, warning: "They are deleted for good." },
 ];
 

@@ -1,0 +1,111 @@
+"""Replaying task requests, in the light of what became of their tasks."""
+
+import time
+from datetime import timedelta
+from uuid import uuid4
+
+import pytest
+
+from bus import Budget, Refused, connect
+from bus.ops.dead import replay_dead
+from bus.ops.history import History
+from bus.ops.letters import letter_in
+from bus.ops.reading import Reader
+from bus.ops.revival import NewTask, Stays, revival
+from bus.runtime.connection import session_of
+from bus.wire.context import Hop
+from bus.wire.events import Event
+from bus.wire.fields import now
+from bus.wire.notes import Terms
+from bus.wire.parcels import Parcel
+from programs.cli_agents import single, worker
+from programs.cli_driver import UUID, bus
+from programs.dashboard_team import site
+from support import agent_with, dead_letters, eventually
+from test_dead import bare_task, letter, post, replay_all
+
+
+def child_request(parent, **limits):
+    request = bare_task("hello")
+    chain = (
+        Hop(task=parent, agent="lead", budget=Budget(**limits)),
+        Hop(task=request.id, agent="worker"),
+    )
+    terms = Terms(deadline=now() + timedelta(hours=1), chain=chain)
+    return request.model_copy(update={"bus": terms})
+
+
+@pytest.mark.parametrize(
+    ("own", "above", "expected"),
+    [
+        ("submitted", "working", Parcel),
+        ("submitted", "completed", Parcel),
+        ("failed", "failed", NewTask),
+        ("completed", "working", "its task has completed"),
+        ("canceled", "working", "its task was canceled"),
+        ("canceling", "working", "its task has a cancel pending"),
+        ("submitted", "canceled", "above it was canceled"),
+        ("failed", "canceling", "above it has a cancel pending"),
+    ],
+)
+async def test_the_events_decide_what_a_replay_does(memory, own, above, expected):
+    parent, history = uuid4(), History()
+    request = child_request(parent)
+    for task, event in ((request.id, own), (parent, above)):
+        history.add(Event(v=1, at=time.time(), event=event, task=str(task), agent="a", caller="b"))
+    async with connect() as team:
+        topology = session_of(team).topology
+        died = letter_in(letter(team, request, "worker", "retired", lane="tasks"), topology)
+    plan = revival(died, topology, now(), history)
+    if isinstance(expected, str):
+        assert isinstance(plan, Stays)
+        assert expected in plan.why
+        assert isinstance(revival(died, topology, now(), history, force=True), NewTask)
+    else:
+        assert isinstance(plan, expected)
+
+
+async def test_a_canceled_task_runs_again_only_by_force(rabbitmq):
+    async def ask(task):
+        await task.prompt("Ready?")
+
+    async with connect(agents=[worker, agent_with("lead", ask)]) as team:
+        parent = await team.delegate("lead")
+        await parent.cancel()
+
+        async def is_in_the_events():
+            return not (await (await Reader.open(team)).find(parent.id)).is_open
+
+        await eventually(is_in_the_events)
+        await post(team, letter(team, child_request(parent.id), "worker", "expired", lane="tasks"))
+        (stayed,) = await replay_all(team, 1)
+        assert (stayed.ok, "was canceled" in stayed.outcome) == (False, True)
+        ran = await bus("dead", "replay", "--newer-than", "1h", "--force", "--yes")
+        assert (ran.code, "paid for again" in ran.err) == (0, True)
+        assert await (await team.handle(UUID.search(ran.out)[0])).result() == "hello"
+
+
+async def test_a_child_that_opens_anew_keeps_its_trees_budget(memory):
+    async def work(task):
+        with pytest.raises(Refused, match="turn"):
+            await task.ask("one-by-one", "over the budget")
+        return "capped"
+
+    async with connect(agents=[agent_with("worker", work), single]) as team:
+        request = child_request(uuid4(), turns=1)
+        await post(team, letter(team, request, "worker", "poison", lane="tasks"))
+        (opened,) = await replay_all(team, 1)
+        assert await (await team.handle(opened.task_id)).result() == "capped"
+
+
+async def test_a_replay_begun_on_the_page_and_ended_by_the_command_opens_one_task(memory):
+    async with site() as web, connect() as command:
+        same = letter(command, bare_task("hello"), "worker", "poison", lane="tasks")
+        await post(command, same)
+        refs = [each.ref for each in await dead_letters(command, 1)]
+        assert (await web.http.post("/api/dead/replay", json={"refs": refs})).json()["ok"]
+        await web.until(tasks=1)
+        (first,) = (await web.get("tasks"))["tasks"]
+        await post(command, same)
+        (again,) = await replay_dead(command, refs)
+    assert again.task_id == first["id"]
