@@ -12,6 +12,7 @@ from starlette.responses import PlainTextResponse
 from bus import SetupError, connect
 from bus.ops import guard
 from bus.ops.dashboard import pages
+from bus.ops.doctor import check_up
 from bus.ops.guard import Access
 from bus.ops.trends import OTHER, Trends
 from bus.ops.web import serving
@@ -46,7 +47,9 @@ async def test_an_offline_agent_is_one_finding_and_shows_in_the_metrics(team):
         await web.bus.delegate("lead", "waits", data="absent")
         await web.until(stuck=2, open=2, unserved=1)
         overview, figures = await web.get("overview"), await scrape(web)
+        [by_doctor] = [each for each in await check_up() if each.status != "ok"]
     [finding] = overview["findings"]
+    assert (finding["status"], finding["fix"]) == (by_doctor.status, by_doctor.fix)
     assert finding["title"].startswith("absent has been offline")
     assert finding["why"] == "1 task stuck, and 1 message queued with no consumer"
     edges = {(edge["caller"], edge["agent"]): edge["tasks"] for edge in overview["edges"]}
@@ -260,7 +263,15 @@ async def test_the_command_serves_with_no_ledger_and_keeps_its_token(rabbitmq, s
         assert (
             f'bus_team_broker_connected{{team="{rabbitmq}"}} 1' in (await http.get("metrics")).text
         )
-        refused = await http.post("api/dead/replay", json={"refs": ["a"]})
+        await leave_offline("absent")
+        async with connect() as caller:
+            task = await caller.delegate("absent")
+
+        async def is_known():
+            return (await http.get("api/task", params={"id": task.id})).is_success
+
+        await eventually(is_known)
+        refused = await http.post(f"api/tasks/{task.id}/cancel")
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "ledger_unusable")
         process.signal(signal.SIGTERM)
         assert await process.exit_code() == 0

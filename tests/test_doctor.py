@@ -10,15 +10,23 @@ import pytest
 
 from bus import Agent, AgentMessage, Refused, connect
 from bus.ops.doctor import check_up
-from bus.ops.findings import Observed, exit_code, judge
+from bus.ops.findings import Observed, Team, exit_code, judge
+from bus.ops.queues import QueueInfo
 from bus.rules.routing import AgentInfo
 from bus.runtime.connection import session_of
 from bus.transport.base import BrokerFacts
 from bus.wire.cards import Card
 from programs.cli_driver import bus
 from proxy import Proxy, dead_port, with_port
+from support import agent_with
 
 WELL = AgentInfo("a", "", (), (), True, "serving", 1, 0, 0, 0, 0)
+DOWN = replace(WELL, live=False, status="offline", replicas=0)
+BACKLOG = QueueInfo("bus.t.inbox.a", "a", "inbox", 1, 0, True)
+
+
+def last_card(**counts):
+    return {"a": Card(name="a", at=datetime.now(UTC), **counts)}
 
 
 def troubles(findings):
@@ -38,10 +46,21 @@ def troubles(findings):
         ({"agents": [replace(WELL, unsent=3, unsent_age=2)]}, None, 0),
         ({"agents": [replace(WELL, unsent=3, unsent_age=90)]}, "agents", 1),
         ({"agents": [replace(WELL, problem="the disk is full")]}, "agents", 2),
+        ({"agents": []}, "agents", 1),
+        ({"agents": [DOWN], "cards": last_card()}, "agents", 1),
+        ({"agents": [DOWN], "queues": [BACKLOG]}, "agents", 2),
+        ({"queues": [BACKLOG]}, "queues", 2),
+        ({"cards": last_card(running=1)}, None, 0),
+        *(
+            ({"agents": [DOWN], "cards": last_card(**{work: 1})}, "agents", 2)
+            for work in ("running", "waiting", "open", "unsent")
+        ),
     ],
 )
 def test_judging(changes, check, code):
-    findings = judge(Observed(queues=[], **changes))
+    team = {"agents": [WELL]} | changes
+    others = {name: team.pop(name, None) for name in ("broker", "skews")}
+    findings = judge(Observed(members=Team("t", 9, **team), **others))
     assert (list(troubles(findings)), exit_code(findings)) == ([check] if check else [], code)
 
 
@@ -55,9 +74,28 @@ async def test_a_sound_team_and_then_one_with_a_backlog_and_dead_letters(rabbitm
             await team.request("sink")
     async with connect() as team:
         await team.send(AgentMessage.new("me", "sink", 1))
-    found = troubles(await check_up())
-    assert list(found) == ["queues", "dead letters"]
-    assert f"bus.{rabbitmq}.inbox.sink holds 1" in found["queues"].detail
+    findings = await check_up()
+    found = troubles(findings)
+    assert list(found) == ["agents", "dead letters"]
+    assert "1 message queued with no consumer" in found["agents"].detail
+    assert "queues" not in [finding.check for finding in findings]
+
+
+async def test_an_empty_team_and_an_agent_that_left_with_work(any_broker, monkeypatch):
+    monkeypatch.setenv("BUS_TUNING", "drain=0.05")
+    assert "BUS_TEAM" in troubles(await check_up())["agents"].fix
+    async with connect(agents=[agent_with("busy", lambda task: None)]):
+        pass
+    idle = troubles(await check_up())["agents"]
+    assert (idle.status, "bus agents forget busy" in idle.fix) == ("warning", True)
+
+    async def ask(task):
+        await task.prompt("Ready?")
+
+    async with connect(agents=[agent_with("busy", ask)]) as team:
+        await (await team.delegate("busy")).wait()
+    held = troubles(await check_up())["agents"]
+    assert (held.status, "work in hand" in held.detail) == ("critical", True)
 
 
 async def test_a_slow_clock_is_found_though_its_agent_looks_offline(any_broker):
@@ -103,7 +141,7 @@ async def test_missing_permissions_and_an_alarm(fragile_broker, bus_team, monkey
         found = troubles(await check_up())
     finally:
         await ctl("set_vm_memory_high_watermark", "0.6")
-    assert list(found) == ["permissions", "alarms"]
+    assert list(found) == ["permissions", "alarms", "agents"]
     assert found["permissions"].detail == (
         "this user lacks configure on P.tasks.*, write on P.topics, read on P.events"
     ).replace("P.", f"bus.{bus_team}.")

@@ -1,7 +1,5 @@
 """`bus doctor`."""
 
-from dataclasses import asdict
-
 import click
 
 from bus.cli.options import as_json, with_settings
@@ -10,6 +8,7 @@ from bus.cli.stopping import Stopping
 from bus.ops.doctor import check_up
 from bus.ops.findings import Finding, exit_code
 
+_FIELDS = ("check", "status", "detail", "fix")
 _COLOURS = {"ok": "green", "warning": "yellow", "critical": "bold red"}
 
 
@@ -24,7 +23,7 @@ def doctor(context: click.Context, as_json: bool) -> None:
     """
     findings = Stopping().run(check_up())
     if as_json:
-        write_json([asdict(finding) for finding in findings])
+        write_json([{name: getattr(each, name) for name in _FIELDS} for each in findings])
     else:
         write_table([row for finding in findings for row in _rows(finding)])
     context.exit(exit_code(findings))

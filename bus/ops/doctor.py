@@ -7,8 +7,9 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from bus.errors import BusError, Unreachable
-from bus.ops.findings import Finding, Observed, judge
-from bus.ops.queues import read_queues
+from bus.ops.findings import Finding, Observed, Team, judge
+from bus.ops.queues import QueueInfo, read_queues
+from bus.rules.routing import AgentInfo
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.lifetime import connect
 from bus.runtime.session import Session
@@ -43,8 +44,14 @@ async def _observe(bus: Bus, seen: Observed) -> None:
     seen.blocked = await session.transport.is_blocked()
     if not seen.blocked:  # No card gets through an alarm.
         seen.skews = await _skews(session)
-    seen.agents = session.directory.agents()
-    seen.queues = await read_queues(bus)
+    queues = await read_queues(bus)
+    seen.members = team_of(bus, session.directory.agents(), queues)
+
+
+def team_of(bus: Bus, agents: list[AgentInfo], queues: list[QueueInfo]) -> Team:
+    members = filter(None, (session_of(bus).directory.member(agent.name) for agent in agents))
+    cards = {member.owner.name: member.owner for member in members}
+    return Team(bus.team, time.time(), agents, queues, cards)
 
 
 async def _skews(session: Session) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Judging a team's health from what was observed. No I/O."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +10,7 @@ from bus.ops.queues import QueueInfo
 from bus.ops.words import span
 from bus.rules.routing import AgentInfo
 from bus.transport.base import BrokerFacts
+from bus.wire.cards import Card
 
 Status = Literal["ok", "warning", "critical"]
 STATUSES: tuple[Status, ...] = ("ok", "warning", "critical")  # Each at its exit code.
@@ -23,8 +24,25 @@ UNSENT_WARNING = 30.0
 class Finding:
     check: str
     status: Status
-    detail: str
+    title: str
     fix: str | None = None
+    why: str = ""
+    agent: str | None = None
+
+    @property
+    def detail(self) -> str:
+        return f"{self.title}: {self.why}" if self.why else self.title
+
+
+@dataclass(frozen=True)
+class Team:
+    """`cards` has each agent's last card, which is all that is known of one that is offline."""
+
+    name: str
+    now: float
+    agents: Sequence[AgentInfo]
+    queues: Sequence[QueueInfo] = ()
+    cards: Mapping[str, Card] = field(default_factory=dict)
 
 
 @dataclass
@@ -37,8 +55,7 @@ class Observed:
     broker: BrokerFacts | None = None
     blocked: bool | None = None
     skews: dict[str, float] | None = None
-    agents: Sequence[AgentInfo] = field(default_factory=tuple)
-    queues: Sequence[QueueInfo] | None = None
+    members: Team | None = None
 
 
 def judge(seen: Observed) -> list[Finding]:
@@ -50,13 +67,30 @@ def judge(seen: Observed) -> list[Finding]:
     if seen.skews is not None:
         compared = f"within {SKEW_WARNING:g} s of this machine's" if seen.skews else None
         findings += _or_ok("clocks", _clocks(seen.skews), compared or "no live agent to compare")
-    if seen.queues is not None:
-        live = f"{sum(agent.live for agent in seen.agents)} of {len(seen.agents)} are live"
-        findings += _or_ok("agents", _agents(seen.agents), live if seen.agents else "none yet")
-        findings += _or_ok("standby", _standby(seen.agents), "no replica stands by")
-        findings += _or_ok("queues", _unserved(seen.queues), "no backlog lacks a consumer")
-        findings += _or_ok("dead letters", _dead(seen.queues), "there are none")
+    if seen.members:
+        findings += _team_checks(seen.members)
     return findings
+
+
+def team_findings(team: Team, stuck: Mapping[str, int] | None = None) -> Iterator[Finding]:
+    """What is wrong with agents and queues. One cause makes one finding.
+
+    `stuck` counts each agent's stuck tasks, for whoever has read the events.
+    """
+    if not team.agents:
+        fix = "check BUS_TEAM and BUS_URL, or start an agent with `bus run`"
+        yield Finding("agents", "warning", f"team {team.name} has no agents", fix)
+    for agent in team.agents:
+        yield from _absence(agent, team, (stuck or {}).get(agent.name, 0))
+        yield from _upkeep(agent)
+    if dead := sum(queue.ready for queue in team.queues if queue.kind == "dead"):
+        fix = "see why with `bus dead list`, then `bus dead replay` or `bus dead purge`"
+        why = "messages that could not be delivered or handled"
+        yield Finding("dead letters", "warning", counted(dead, "dead letter"), fix, why)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def exit_code(findings: Sequence[Finding]) -> int:
@@ -125,45 +159,58 @@ def _clocks(skews: dict[str, float]) -> Iterator[Finding]:
             )
 
 
-def _agents(agents: Sequence[AgentInfo]) -> Iterator[Finding]:
-    for agent in agents:
-        if agent.problem:
-            fix = "restore its ledger's disk or database; the agent goes on by itself"
-            yield Finding("agents", "critical", f"{agent.name}: {agent.problem}", fix)
-        if agent.unsent and agent.unsent_age >= UNSENT_WARNING:
-            yield Finding(
-                "agents",
-                "warning",
-                f"{agent.name} holds {agent.unsent:,} unsent messages, "
-                f"the oldest for {span(agent.unsent_age)}",
-                "look for a full queue with `bus queues`, and read the agent's log",
-            )
+def _team_checks(team: Team) -> Iterator[Finding]:
+    found = list(team_findings(team))
+    if_well = {
+        "agents": f"{len(team.agents)} of {len(team.agents)} are live",
+        "standby": "no replica stands by",
+        "queues": "no backlog lacks a consumer",
+        "dead letters": "there are none",
+    }
+    for check, words in if_well.items():
+        problems = [finding for finding in found if finding.check == check]
+        # An offline agent's backlog is told with that agent, and is not ok.
+        if problems or (check == "queues" and any(queue.unserved for queue in team.queues)):
+            yield from problems
+        else:
+            yield Finding(check, "ok", words)
 
 
-def _standby(agents: Sequence[AgentInfo]) -> Iterator[Finding]:
-    for agent in agents:
+def _absence(agent: AgentInfo, team: Team, stuck: int) -> Iterator[Finding]:
+    name = agent.name
+    backlog = sum(queue.ready for queue in team.queues if queue.agent == name and queue.unserved)
+    effects = [f"{counted(stuck, 'task')} stuck"] if stuck else []
+    if not (agent.live or stuck) and _shows_work(team.cards.get(name)):
+        effects.append("it had work in hand when last heard")
+    if backlog:
+        effects.append(f"{counted(backlog, 'message')} queued with no consumer")
+    why = ", and ".join(effects)
+    if agent.problem:
+        fix = "restore its ledger's disk or database; the agent goes on by itself"
+        yield Finding("agents", "critical", f"{name} {agent.problem}", fix, why, name)
+    elif not agent.live:
+        title = f"{name} has been offline for {span(max(0, team.now - agent.last_seen))}"
+        fix = f"start {name} with `bus run`, or retire it with `bus agents forget {name}`"
         if agent.standby:
-            yield Finding(
-                "standby",
-                "warning",
-                f"{agent.name} has {agent.standby} on standby: another ledger holds its tasks",
-                "give its replicas one BUS_LEDGER; if that ledger is lost, `bus run --take-over`",
-            )
+            fix = f"start {name} on its own ledger; if that is lost, `bus run --take-over`"
+        yield Finding("agents", "critical" if why else "warning", title, fix, why, name)
+    elif backlog:
+        title, fix = f"{name} is not reading its queues", f"read the log of {name}"
+        yield Finding("queues", "critical", title, fix, why, name)
 
 
-def _unserved(queues: Sequence[QueueInfo]) -> Iterator[Finding]:
-    for queue in queues:
-        if queue.unserved:
-            yield Finding(
-                "queues",
-                "critical",
-                f"{queue.name} holds {queue.ready:,} and has no consumer",
-                f"start {queue.agent} with `bus run`, or see `bus agents forget {queue.agent}`",
-            )
+def _shows_work(card: Card | None) -> bool:
+    return card is not None and any((card.running, card.waiting, card.open, card.unsent))
 
 
-def _dead(queues: Sequence[QueueInfo]) -> Iterator[Finding]:
-    for queue in queues:
-        if queue.kind == "dead" and queue.ready:
-            fix = "see why with `bus dead list`, then `bus dead replay` or `bus dead purge`"
-            yield Finding("dead letters", "warning", f"{queue.name} holds {queue.ready:,}", fix)
+def _upkeep(agent: AgentInfo) -> Iterator[Finding]:
+    name = agent.name
+    if agent.unsent and agent.unsent_age >= UNSENT_WARNING:
+        title = f"{name} holds {counted(agent.unsent, 'unsent message')}"
+        why = f"the oldest has waited for {span(agent.unsent_age)}"
+        fix = "look for a full queue with `bus queues`, and read the agent's log"
+        yield Finding("agents", "warning", title, fix, why, name)
+    if agent.standby:
+        title = f"{name} has {counted(agent.standby, 'replica')} standing by"
+        fix = "give its replicas one BUS_LEDGER; if that ledger is lost, `bus run --take-over`"
+        yield Finding("standby", "warning", title, fix, "another ledger holds its tasks", name)

@@ -11,6 +11,7 @@ from bus.errors import InvalidMessage
 from bus.ops import views
 from bus.ops.dashboard.findings import findings
 from bus.ops.dead import DeadLetter, Found, causes
+from bus.ops.doctor import team_of
 from bus.ops.monitor import Monitor
 from bus.ops.records import TaskRecord
 from bus.ops.trends import POINTS, WINDOWS, Tally
@@ -69,7 +70,7 @@ def overview(monitor: Monitor, query: Query) -> Facts:
         "start": iso(start),
         "step": ring.step,
         "series": team,
-        "findings": [asdict(each) for each in findings(agents, monitor.queues, census, now)],
+        "findings": findings(team_of(monitor.bus, agents, monitor.queues), census),
         "agents": [
             views.agent_facts(agent)
             | {"open": census.open[agent.name], "stuck": census.stuck[agent.name]}

@@ -53,8 +53,8 @@ function attention(findings) {
   if (!findings.length) return h("p.card.calm", h("i.dot.good"), "Nothing needs attention.");
   return card("Needs attention", count(findings.length, "finding"), h("ul.findings", findings.map((finding) =>
     h("li", { key: href(finding.link) },
-      h("i.dot", { class: finding.level }),
-      h("div", h("a.title", { href: href(finding.link) }, finding.title), h("p.muted", sentence(finding.why))),
+      h("i.dot", { class: finding.status === "critical" ? "bad" : "warn" }),
+      h("div", h("a.title", { href: href(finding.link) }, finding.title), finding.why ? h("p.muted", sentence(finding.why)) : ""),
       fix(finding.fix)))));
 }
 
