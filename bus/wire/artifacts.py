@@ -1,11 +1,17 @@
 """Artifacts: typed pieces of work that travel with a request or a result."""
 
+import hashlib
+import json
+import re
 from typing import Annotated
 from uuid import UUID, uuid4
 
 from pydantic import BaseModel, Field
 
+from bus.wire.codec import clip
 from bus.wire.fields import U32, Json, Model, Timestamp, Variant, now, tagged_reader, tagged_writer
+
+_ALGORITHM_BY_DIGITS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 
 
 class Severity(Variant):
@@ -84,4 +90,36 @@ class Artifact(Model):
     def new(
         cls, kind: ArtifactKind, content: object = None, *, path: str | None = None
     ) -> "Artifact":
-        return cls(id=uuid4(), kind=kind, path=path, content=content, checksum="", created_at=now())
+        """An artifact with a fresh id and, if it has content, a sha256 checksum."""
+        new = cls(id=uuid4(), kind=kind, path=path, content=content, checksum="", created_at=now())
+        if new.content is None:
+            return new
+        return new.model_copy(update={"checksum": f"sha256:{_digest('sha256', new.content)}"})
+
+
+def checksum_fault(artifact: Artifact) -> str | None:
+    """Why the checksum does not vouch for the content, if there are both. No path is opened."""
+    if not artifact.checksum or artifact.content is None:
+        return None
+    name = f"artifact {artifact.id}" + (f" ({clip(artifact.path, 100)!r})" if artifact.path else "")
+    form = re.fullmatch(r"(?:(\w+):)?([0-9a-f]+)", artifact.checksum.lower())
+    algorithm = _ALGORITHM_BY_DIGITS.get(len(form[2])) if form else None
+    if not form or not algorithm or form[1] not in (None, algorithm):
+        return (
+            f"{name} has a checksum of unknown form, {clip(artifact.checksum, 80)!r}; write "
+            "sha256:HEX (or sha512, sha1, md5) with the whole digest, or leave it empty"
+        )
+    actual = _digest(algorithm, artifact.content)
+    if actual == form[2]:
+        return None
+    return (
+        f"{name} does not match its checksum: its content has {algorithm}:{actual}, not {form[2]}; "
+        "hash text as UTF-8 and other content as JSON with sorted keys and no spaces"
+    )
+
+
+def _digest(algorithm: str, content: object) -> str:
+    if not isinstance(content, str):
+        # The standard library's spelling of floats is fixed, whatever orjson a peer has.
+        content = json.dumps(content, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+    return hashlib.new(algorithm, content.encode(), usedforsecurity=False).hexdigest()
