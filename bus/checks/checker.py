@@ -75,7 +75,8 @@ def _checks(expectations: Expectations) -> list[Check]:
 
 
 def _rules_view(output: Output) -> bytes:
-    view = {"build_errors": [], "test_failures": []} | output.model_dump(mode="json", by_alias=True)
+    view: dict[str, object] = {"build_errors": [], "test_failures": []}
+    view |= output.model_dump(mode="json", by_alias=True)
     scores = {name: form.as_f32(getattr(output, name)) for name in ("confidence", "quality_score")}
     return _as_json(view | scores)
 
