@@ -95,7 +95,7 @@ async def cancel(bus: Bus) -> float:
     async with process("worker"), process("lead"):
         await replicas(bus, 2)
         root = await bus.delegate("lead")
-        children = [await bus.handle(child) for child in (await progress(root)).split()]
+        children = [await bus.handle(c, operator=True) for c in (await progress(root)).split()]
         started = time.monotonic()
         await asyncio.gather(root.cancel(), *(child.wait() for child in children))
         return time.monotonic() - started

@@ -12,49 +12,65 @@ from bus.errors import (
     TaskFailed,
     UnknownTask,
     Unreachable,
+    Vetoed,
 )
 from bus.rules.routing import AgentInfo
 from bus.runtime.agent import Agent
 from bus.runtime.connection import Bus
+from bus.runtime.conversation import Exchange
 from bus.runtime.handle import Handle
 from bus.runtime.lifetime import connect
 from bus.runtime.logs import add_log_fields
+from bus.runtime.owner import Admission, Outcome, Owner
 from bus.runtime.retry import Retry
+from bus.runtime.rulings import OwnedTask
 from bus.runtime.status import Status, Update
 from bus.runtime.task import Task
+from bus.runtime.writes import Transaction
 from bus.settings import Tuning
-from bus.wire.context import Budget, Origin, Prompt, State
+from bus.wire.context import Assignment, Budget, Origin, Prompt, Route, State
 from bus.wire.envelope import AgentEndpoint, AgentMessage, DeliveryMode, MessageType
+from bus.wire.payloads import Expectations
 
 __all__ = [
+    "Admission",
     "Agent",
     "AgentEndpoint",
     "AgentInfo",
     "AgentMessage",
+    "Assignment",
     "Budget",
     "Bus",
     "BusError",
     "Conflict",
     "DeadlineExceeded",
     "DeliveryMode",
+    "Exchange",
+    "Expectations",
     "Handle",
     "InvalidMessage",
     "MessageType",
     "NoRoute",
     "Origin",
+    "Outcome",
+    "OwnedTask",
+    "Owner",
     "Prompt",
     "Refused",
     "Retry",
+    "Route",
     "SetupError",
     "State",
     "Status",
     "Task",
     "TaskCanceled",
     "TaskFailed",
+    "Transaction",
     "Tuning",
     "UnknownTask",
     "Unreachable",
     "Update",
+    "Vetoed",
     "add_log_fields",
     "connect",
 ]

@@ -1,5 +1,6 @@
 """Every error the bus raises. A `code` is stable; a message is for people."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 from uuid import UUID
 
@@ -8,6 +9,7 @@ class BusError(Exception):
     """The base of every error here. `agent` and `task_id` say where it happened."""
 
     default_code: ClassVar[str] = "error"
+    _details: ClassVar[tuple[str, ...]] = ()  # The attributes that travel with it, as JSON.
 
     def __init__(
         self,
@@ -53,6 +55,12 @@ class Refused(BusError):
     default_code = "refused"
 
 
+class Vetoed(Refused):
+    """Raise it in a `write=` function, to open no task and to write nothing."""
+
+    default_code = "vetoed"
+
+
 class Unreachable(BusError):
     """The broker or the ledger did not answer in time.
 
@@ -76,17 +84,30 @@ class Conflict(BusError):
 
 
 class TaskFailed(BusError):
-    """A handler or a step raised. `__cause__` leads down to the first failure."""
+    """A handler or a step raised. `__cause__` leads down to the first failure.
+
+    `broken` has the name and the message of each expectation that the result did not meet.
+    """
 
     default_code = "task_failed"
+    _details = ("broken",)
+    broken: Sequence[Sequence[str]] = ()
     error_type: str | None = None
 
 
 class TaskCanceled(BusError):
-    """The task was canceled. `unconfirmed` means that its agent has not said so yet."""
+    """The task was canceled or skipped. `unconfirmed` means that its agent has not said so yet."""
 
     default_code = "canceled"
+    _details = ("by", "reason")
+    by: str | None = None
+    reason: str | None = None
     unconfirmed: bool = False
+
+    @property
+    def skipped(self) -> bool:
+        """Its parent is meant to go on without it."""
+        return self.code == "skipped"
 
 
 class DeadlineExceeded(BusError):

@@ -10,7 +10,7 @@ from bus.ledger.sqlite import SqliteDriver
 from bus.ledger.store import Store
 from bus.rules import ids
 from bus.rules.admission import capped
-from bus.rules.assignment import assignment_of
+from bus.rules.work import work_of
 from bus.rules.routing import lane_of
 from bus.settings import Tuning
 from bus.transactions import callee, caller, mail, reports
@@ -86,7 +86,7 @@ class Team:
         if lane_of(message) == "mail":
             self.transact(name, lambda tx: mail.handle(tx, message, parcel.body))
             return
-        work = assignment_of(message, name, None)
+        work = work_of(message, name, None)
         if row := self.transact(
             name, lambda tx: callee.accept(tx, work, message, parcel.body, None)
         ):

@@ -66,7 +66,7 @@ async def test_a_failure_is_one_harmless_line(team):
         (["ask", "worker", "hold job", "--deadline", "0.5"], b"", "deadline passed"),
         (["ask", "worker", "spend 5", "--turns", "1"], b"", "turns"),
         (["ask", "worker", "spend 5", "--tokens", "4"], b"", "tokens"),
-        (["result", "nonsense"], b"", "not a task id"),
+        (["result", "abc123"], b"", "no task"),
         (["cancel", "00000000-0000-0000-0000-000000000000"], b"", "no such task"),
     ],
     ids=range(8),

@@ -93,7 +93,7 @@ async def test_from_a_finding_to_the_tree_and_a_cancel(page):
             await expect(page.locator(".step")).to_contain_text("toil")
         async with connect(agents=[agent_with("restarted", worker)]):
             await expect(page.locator(".step")).to_contain_text(["attempt 1", "attempt 2"])
-            await expect(page.locator(".track .resumed")).to_have_count(1)
+            await expect(page.locator(".track .replayed")).to_have_count(1)
 
 
 async def test_filters_live_in_the_url_and_a_refresh_gives_way(page):

@@ -179,7 +179,7 @@ STORY = [
     event(1, "submitted", 1, text="root", deadline=900),
     event(1, "working", 2, seq=1, attempt=1, accepted=1.5),
     event(1, "step-running", 3, step="s", text="search", attempt=1, seconds=1),
-    event(1, "resumed", 5, attempt=2),
+    event(1, "replayed", 5, attempt=2),
     event(1, "step-running", 6, step="s", text="search", attempt=2, seconds=1),
     event(1, "step", 8, step="s", text="search", attempt=2, seconds=3),
     event(1, "usage", 8, tokens=5),

@@ -111,7 +111,7 @@ async def test_a_caller_that_restarts_gets_what_nobody_awaited(any_broker):
         async with connect(name="chat", on_result=late.append):
             (status,) = await eventually(lambda: late)
         assert (status.id, status.value) == (handle.id, "left")
-        assert (status.requester, status.conversation) == ("u7", "room-1")
+        assert (status.requester, status.origin.conversation) == ("u7", "room-1")
         async with connect(name="chat", on_result=late.append) as bus:
             await bus.delegate("worker", "next")
             await eventually(lambda: len(late) > 1)

@@ -36,7 +36,7 @@ def answer(
 
     async def find_and_answer() -> None:
         async with connect(name=caller) as bus:
-            handle = await bus.handle(await whole_id(bus, task_id))
+            handle = await bus.handle(await whole_id(bus, task_id), operator=True)
             # News of a question may still be on its way to this ledger.
             status = await handle.wait(session_of(bus).tuning.grace)
             prompts = [p for p in status.prompts if not prompt_id or prompt_id.lower() == str(p.id)]

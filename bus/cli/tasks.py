@@ -20,8 +20,8 @@ from bus.cli.output import say, write, write_json, write_text
 from bus.cli.stopping import Stopping
 from bus.errors import InvalidMessage
 from bus.ops.reading import whole_id
-from bus.runtime.delegation import RootOptions
 from bus.runtime.lifetime import connect
+from bus.runtime.orders import RootOptions
 from bus.runtime.status import Status
 from bus.settings import Settings
 from bus.wire import codec
@@ -92,7 +92,7 @@ def result(task_id: str, caller: str | None, timeout: float | None, as_json: boo
 
     async def find_and_follow() -> Status:
         async with connect(name=caller) as bus:
-            handle = await bus.handle(await whole_id(bus, task_id))
+            handle = await bus.handle(await whole_id(bus, task_id), operator=True)
             stopping.advice = _how_to_go_on(handle.id)
             return await follow(handle, timeout)
 
@@ -109,7 +109,7 @@ def cancel(task_id: str, reason: str | None, caller: str | None) -> None:
 
     async def find_and_cancel() -> str:
         async with connect(name=caller) as bus:
-            handle = await bus.handle(await whole_id(bus, task_id))
+            handle = await bus.handle(await whole_id(bus, task_id), operator=True)
             status = await handle.status()
             if not status.done or status.unconfirmed:
                 status = await handle.cancel(reason)

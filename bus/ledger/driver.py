@@ -1,11 +1,15 @@
 """What a database must provide. One transaction at a time runs on a ledger, across processes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from bus.errors import SetupError
+
+Values = Sequence[object] | Mapping[str, object]
+Execute = Callable[[str, Values], list[tuple[Any, ...]]]
 
 
 class StorageFault(Exception):
@@ -33,6 +37,13 @@ class Driver(ABC):
     @abstractmethod
     def execute(self, sql: str, values: Sequence[object] = ()) -> list[tuple[Any, ...]]:
         """Run one statement with `?` placeholders."""
+
+    @abstractmethod
+    def lend(self) -> AbstractContextManager[Execute]:
+        """Lets an application's statements into the open transaction, which they cannot end.
+
+        Their mistakes raise the database's own errors, never a StorageFault.
+        """
 
     @abstractmethod
     def commit(self) -> None:

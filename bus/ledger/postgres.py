@@ -1,8 +1,9 @@
 """The PostgreSQL driver: one schema for each team and participant."""
 
 import contextlib
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -11,8 +12,15 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from bus.errors import SetupError
-from bus.ledger.driver import Driver, StorageFault
+from bus.ledger.driver import Driver, Execute, StorageFault, Values
 from bus.settings import state_folder
+
+_NOT_LENT = re.compile(
+    r"(?:\s|;|--[^\n]*+|/\*.*?\*/)*+(?:begin|start|commit|end|rollback|abort|savepoint|release"
+    r"|prepare|deallocate|discard|reset|set(?!\s+constraints))\b",
+    re.IGNORECASE | re.DOTALL,
+)
+_PASSING = ("08", "40", "53")  # The link is lost, a deadlock, or the disk is full.
 
 
 class PostgresDriver(Driver):
@@ -64,6 +72,33 @@ class PostgresDriver(Driver):
             return cursor.fetchall() if cursor.description else []
         except (psycopg.OperationalError, psycopg.InternalError, psycopg.InterfaceError) as error:
             raise StorageFault(self._one_line(error)) from None
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Execute]:
+        def execute(sql: str, values: Values) -> list[tuple[Any, ...]]:
+            assert self._db
+            if _NOT_LENT.match(sql):
+                raise psycopg.ProgrammingError("the bus begins, sets up and ends the transaction")
+            # Without it, an error that the application catches would spoil the whole commit.
+            self.execute("SAVEPOINT lent")
+            try:
+                with self._db.pipeline():  # Which takes one statement at a time.
+                    cursor = self._db.execute(sql.encode(), values or None)
+                return cursor.fetchall() if cursor.description else []
+            except Exception as error:
+                if isinstance(error, psycopg.Error) and (error.sqlstate or "")[:2] in _PASSING:
+                    raise StorageFault(self._one_line(error)) from None
+                self.execute("ROLLBACK TO lent")
+                raise
+            finally:
+                with contextlib.suppress(StorageFault):  # The next statement meets it again.
+                    self.execute("RELEASE lent")
+
+        self.execute("SET LOCAL search_path TO DEFAULT")
+        self.execute(f"SET LOCAL lock_timeout = {self._lease_ms // 3}")
+        yield execute
+        execute("SET CONSTRAINTS ALL IMMEDIATE", ())  # Or a deferred one would fail the commit.
+        self.execute(f"SET LOCAL search_path = {self._schema}")
 
     def commit(self) -> None:
         try:

@@ -29,6 +29,11 @@ class TaskRow(Row):
     state: str
     seq: int = 0
     prompts: str = "[]"  # Open questions, its children's included.
+    conversation: str | None = None  # Unless it began one, under its own id.
+    turn: int = 0
+    expects: int = 0  # Its request has expectations.
+    paused: str | None = None  # By whom, and why.
+    asks: int = 0  # The number of its last request for a permit.
     owner: str | None = None
     attempt: int = 0  # The fence: only the owner's current attempt may commit.
     running: int = 0
@@ -77,6 +82,16 @@ class CallRow(Row):
     detached: int = 0
     admitted: int = 1
     counted: int = 0  # Its keeper must hear when this one ends.
+    writes: int = 0  # 1 if its caller has a write of its own to commit with it; 2 once that may.
+    expects: int = 0  # Its result must be checked against its expectations.
+    unchecked: int = 0  # The result is here, and nobody has checked it yet.
+    conversation: str | None = None
+    turn: int = 0
+    paused: str | None = None
+    owned: int = 0
+    asked: int = 0  # The highest permit that the task has asked its owner for.
+    ruling_due: int = 0
+    ruled_at: int = 0
     hide_text: int = 0
     requester: str | None = None
     origin: str = "{}"
@@ -87,7 +102,9 @@ class CallRow(Row):
     tokens: int = 0
     deadline: float
     canceled_at: float | None = None
+    canceled_by: str | None = None
     cancel_reason: str | None = None
+    skipped: int = 0
     overdue: int = 0  # Its agent has been told that the deadline has passed.
     given_up: int = 0  # Its parent saw it end unconfirmed, and must see the same on replay.
     ended_at: float | None = None
@@ -167,3 +184,47 @@ class ScopeRow(Row):
     open_tasks: int = 1
     tokens: int = 0
     expires_at: float
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class HoldRow(Row):
+    """One switch that can pause a task, which need not have arrived yet. It is on with a `why`."""
+
+    TABLE = "holds"
+    KEY = ("record", "source")
+    record: str
+    source: str
+    why: str | None
+    stamp: int = 0
+    answers: int = 0
+    expires_at: float
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class InputRow(Row):
+    """Steering for a task, which need not have arrived yet."""
+
+    TABLE = "inputs"
+    KEY = ("record", "id")
+    record: str
+    id: str
+    number: int
+    taken: int = 0
+    expires_at: float
+    body: bytes
+
+    @property
+    def text(self) -> str:
+        return bytes(self.body).decode()
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class SharedRow(Row):
+    """One key of the shared context of a tree that this agent keeps."""
+
+    TABLE = "shared"
+    KEY = ("root", "name")
+    root: str
+    name: str
+    expires_at: float
+    value: bytes

@@ -1,8 +1,10 @@
 """The ledger's tables, in SQL that SQLite and PostgreSQL both take.
 
 A released migration never changes; a change to the schema is one more migration.
+Applications may keep tables beside these, so the name of any later one must begin with `bus_`.
 """
 
+import re
 from uuid import uuid4
 
 from bus.errors import SetupError
@@ -20,6 +22,8 @@ MIGRATIONS = (
         id TEXT NOT NULL, sender TEXT NOT NULL, caller TEXT NOT NULL, reply_to TEXT,
         bare INTEGER NOT NULL, fingerprint TEXT,
         state TEXT NOT NULL, seq BIGINT NOT NULL, prompts TEXT NOT NULL,
+        conversation TEXT, turn BIGINT NOT NULL, expects INTEGER NOT NULL,
+        paused TEXT, asks BIGINT NOT NULL,
         owner TEXT, attempt INTEGER NOT NULL, running INTEGER NOT NULL,
         crashes INTEGER NOT NULL, company INTEGER,
         step_tokens BIGINT NOT NULL, loose_tokens BIGINT NOT NULL, child_tokens BIGINT NOT NULL,
@@ -28,16 +32,22 @@ MIGRATIONS = (
         PRIMARY KEY (id, sender)
     );
     CREATE INDEX tasks_open ON tasks (owner, created_at) WHERE ended_at IS NULL;
+    CREATE INDEX tasks_talk ON tasks (conversation, sender, ended_at)
+        WHERE conversation IS NOT NULL;
     CREATE INDEX tasks_expiry ON tasks (expires_at);
 
     CREATE TABLE calls (
         id TEXT PRIMARY KEY, caller TEXT NOT NULL, parent TEXT, step TEXT,
         agent TEXT NOT NULL, epoch BIGINT NOT NULL, fingerprint TEXT,
         detached INTEGER NOT NULL, admitted INTEGER NOT NULL, counted INTEGER NOT NULL,
+        writes INTEGER NOT NULL, expects INTEGER NOT NULL, unchecked INTEGER NOT NULL,
+        conversation TEXT, turn BIGINT NOT NULL, paused TEXT, owned INTEGER NOT NULL,
+        asked BIGINT NOT NULL, ruling_due INTEGER NOT NULL, ruled_at BIGINT NOT NULL,
         hide_text INTEGER NOT NULL, requester TEXT, origin TEXT NOT NULL,
         state TEXT NOT NULL, seq BIGINT NOT NULL, prompts TEXT NOT NULL, answered TEXT NOT NULL,
         tokens BIGINT NOT NULL, deadline DOUBLE PRECISION NOT NULL,
-        canceled_at DOUBLE PRECISION, cancel_reason TEXT,
+        canceled_at DOUBLE PRECISION, canceled_by TEXT, cancel_reason TEXT,
+        skipped INTEGER NOT NULL,
         overdue INTEGER NOT NULL, given_up INTEGER NOT NULL,
         ended_at DOUBLE PRECISION, collected INTEGER NOT NULL, collector TEXT,
         expires_at DOUBLE PRECISION NOT NULL
@@ -46,9 +56,13 @@ MIGRATIONS = (
     CREATE INDEX calls_open ON calls (agent, epoch) WHERE ended_at IS NULL;
     CREATE INDEX calls_due ON calls (deadline) WHERE ended_at IS NULL AND overdue = 0;
     CREATE INDEX calls_late ON calls (ended_at) WHERE collected = 0 AND ended_at IS NOT NULL;
+    CREATE INDEX calls_talk ON calls (conversation, turn) WHERE conversation IS NOT NULL;
+    CREATE INDEX calls_rulings ON calls (ruled_at) WHERE ruling_due = 1;
     CREATE INDEX calls_expiry ON calls (expires_at);
 
-    CREATE TABLE bodies (record TEXT PRIMARY KEY, body BYTEA NOT NULL);
+    CREATE TABLE bodies (
+        record TEXT NOT NULL, kind TEXT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, kind)
+    );
     CREATE TABLE updates (
         record TEXT NOT NULL, seq BIGINT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, seq)
     );
@@ -88,10 +102,30 @@ MIGRATIONS = (
         turns BIGINT NOT NULL, open_tasks BIGINT NOT NULL, tokens BIGINT NOT NULL,
         expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (root, id)
     );
-    CREATE INDEX scopes_expiry ON scopes (expires_at)
+    CREATE INDEX scopes_expiry ON scopes (expires_at);
+
+    CREATE TABLE holds (
+        record TEXT NOT NULL, source TEXT NOT NULL, why TEXT,
+        stamp BIGINT NOT NULL, answers BIGINT NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (record, source)
+    );
+    CREATE INDEX holds_expiry ON holds (expires_at);
+
+    CREATE TABLE inputs (
+        record TEXT NOT NULL, id TEXT NOT NULL, number INTEGER NOT NULL, taken INTEGER NOT NULL,
+        expires_at DOUBLE PRECISION NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, id)
+    );
+    CREATE INDEX inputs_expiry ON inputs (expires_at);
+
+    CREATE TABLE shared (
+        root TEXT NOT NULL, name TEXT NOT NULL,
+        expires_at DOUBLE PRECISION NOT NULL, value BYTEA NOT NULL, PRIMARY KEY (root, name)
+    );
+    CREATE INDEX shared_expiry ON shared (expires_at)
     """,
 )
 VERSION = len(MIGRATIONS)
+TABLES = frozenset(re.findall(r"CREATE TABLE (\w+)", "".join(MIGRATIONS)))
 
 
 def stored_version(driver: Driver) -> int:

@@ -3,19 +3,46 @@
 import contextlib
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from bus.errors import SetupError
-from bus.ledger.driver import Driver, StorageFault
-from bus.ledger.schema import stored_version
+from bus.ledger.driver import Driver, Execute, StorageFault, Values
+from bus.ledger.schema import TABLES, stored_version
 
 _LOCK_PATIENCE = 5
 # A full check reads every page, which past this size would slow each restart.
 _CHECKED_BYTES = 128 * 1024 * 1024
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_NEVER = {
+    sqlite3.SQLITE_TRANSACTION,
+    sqlite3.SQLITE_SAVEPOINT,
+    sqlite3.SQLITE_PRAGMA,
+    sqlite3.SQLITE_ATTACH,
+    sqlite3.SQLITE_CREATE_TEMP_TABLE,  # It could stand in front of one of ours.
+    sqlite3.SQLITE_CREATE_TEMP_VIEW,
+    sqlite3.SQLITE_CREATE_TEMP_TRIGGER,
+}
+_TABLE_COMES_SECOND = {
+    sqlite3.SQLITE_ALTER_TABLE,
+    sqlite3.SQLITE_CREATE_INDEX,
+    sqlite3.SQLITE_CREATE_TRIGGER,
+    sqlite3.SQLITE_DROP_INDEX,
+}
+_ON_A_TABLE = _TABLE_COMES_SECOND | {
+    sqlite3.SQLITE_CREATE_TABLE,
+    sqlite3.SQLITE_DROP_TABLE,
+    sqlite3.SQLITE_READ,
+    sqlite3.SQLITE_INSERT,
+    sqlite3.SQLITE_UPDATE,
+    sqlite3.SQLITE_DELETE,
+}
+_NOT_LENT = (
+    "the bus ends the transaction, allows no PRAGMA, ATTACH or temporary table, "
+    f"and keeps these table names: {', '.join(sorted(TABLES))}"
+)
 
 
 class SqliteDriver(Driver):
@@ -76,6 +103,27 @@ class SqliteDriver(Driver):
                 raise StorageFault(str(error)) from error
             raise
 
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Execute]:
+        def execute(sql: str, values: Values) -> list[tuple[Any, ...]]:
+            if not self._db.in_transaction:
+                raise sqlite3.OperationalError("a statement has rolled the transaction back")
+            try:
+                return self._db.execute(sql, values).fetchall()
+            except sqlite3.DatabaseError as error:
+                if _code(error) in (*_DAMAGE, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                    raise StorageFault(str(error)) from error
+                if _code(error) == sqlite3.SQLITE_AUTH:
+                    raise sqlite3.DatabaseError(f"{error}: {_NOT_LENT}") from None
+                raise
+
+        self._db.set_authorizer(_authorize)
+        try:
+            yield execute
+            execute("SELECT 1", ())
+        finally:
+            self._db.set_authorizer(None)
+
     def commit(self) -> None:
         self._patiently(lambda: self._unless_busy("COMMIT"))
 
@@ -118,6 +166,12 @@ class SqliteDriver(Driver):
             "set BUS_LEDGER to a folder that this user can write to",
             code="ledger_unusable",
         )
+
+
+def _authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
+    table = second if action in _TABLE_COMES_SECOND else first
+    ours = action in _ON_A_TABLE and (table or "").lower() in TABLES
+    return sqlite3.SQLITE_DENY if ours or action in _NEVER else sqlite3.SQLITE_OK
 
 
 def memory_uri(name: str) -> str:

@@ -1,18 +1,30 @@
 """Every query on the ledger, by name."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from bus.ledger.driver import Driver
-from bus.ledger.rows import CallRow, MemberRow, OutboxRow, ProcessRow, Row, TaskRow
+from bus.ledger.driver import Driver, Execute
+from bus.ledger.rows import (
+    CallRow,
+    HoldRow,
+    InputRow,
+    MemberRow,
+    OutboxRow,
+    ProcessRow,
+    Row,
+    SharedRow,
+    TaskRow,
+)
 
 R = TypeVar("R", bound=Row)
 KEPT_UPDATES = 1000
 _TRIM_UPDATES_EVERY = 100
 _PRUNED_AT_ONCE = 200
+_IN_CONVERSATION = "(conversation = ? OR id = ?)"  # Its first task may have given it its id.
 _WORK_TABLES = ("bodies", "updates", "memos")
 
 
@@ -49,6 +61,7 @@ class Store:
     """Valid within one transaction. Values are always bound, never written into the SQL."""
 
     def __init__(self, driver: Driver) -> None:
+        self._driver = driver
         self._read = driver.execute
         self.writes = 0
 
@@ -80,13 +93,15 @@ class Store:
 
     # What belongs to a record: a task's ref or a call's id
 
-    def body(self, record: str) -> bytes:
-        """The request while the record is open, and the result once it has ended."""
-        return bytes(self._one("SELECT body FROM bodies WHERE record = ?", record) or b"")
+    def request(self, record: str) -> bytes:
+        return self._body(record, "request")
 
-    def set_body(self, record: str, body: bytes) -> None:
-        sql = "INSERT INTO bodies VALUES (?, ?) ON CONFLICT (record) DO UPDATE"
-        self._write(f"{sql} SET body = excluded.body", record, body)
+    def result(self, record: str) -> bytes:
+        return self._body(record, "result")
+
+    def set_body(self, record: str, kind: Literal["request", "result"], body: bytes) -> None:
+        sql = "INSERT INTO bodies VALUES (?, ?, ?) ON CONFLICT (record, kind) DO UPDATE"
+        self._write(f"{sql} SET body = excluded.body", record, kind, body)
 
     def updates(self, record: str, after: int) -> list[tuple[int, bytes]]:
         sql = "SELECT seq, body FROM updates WHERE record = ? AND seq > ? ORDER BY seq"
@@ -109,6 +124,10 @@ class Store:
         )
         return found
 
+    def count_memos(self, record: str, prefix: str) -> int:
+        sql = "SELECT count(*) FROM memos WHERE record = ? AND name LIKE ?"
+        return int(self._one(sql, record, f"{prefix}%"))
+
     def set_memo(self, record: str, name: str, body: bytes) -> None:
         sql = "INSERT INTO memos VALUES (?, ?, ?) ON CONFLICT (record, name) DO UPDATE"
         self._write(f"{sql} SET body = excluded.body", record, name, body)
@@ -117,6 +136,10 @@ class Store:
         """Newest first. A notice may come before its task does."""
         sql = "SELECT value FROM notices WHERE record = ? AND kind = ? ORDER BY expires_at DESC"
         return [value for (value,) in self._read(sql, (record, kind))]
+
+    def all_notices(self, record: str) -> list[tuple[str, str]]:
+        """Each with its kind."""
+        return self._read("SELECT kind, value FROM notices WHERE record = ?", (record,))
 
     def add_notice(self, record: str, kind: str, value: str, expires_at: float) -> None:
         sql = "INSERT INTO notices VALUES (?, ?, ?, ?) ON CONFLICT (record, kind, value) DO UPDATE"
@@ -149,6 +172,26 @@ class Store:
         where = "ended_at IS NULL AND owner IS NULL ORDER BY created_at LIMIT ?"
         return self._select(TaskRow, where, limit)
 
+    def open_in_conversation(self, conversation: str, sender: str) -> list[TaskRow]:
+        where = f"{_IN_CONVERSATION} AND sender = ? AND ended_at IS NULL"
+        return self._select(TaskRow, where, conversation, conversation, sender)
+
+    def ended_in_conversation(self, conversation: str, sender: str, limit: int) -> list[TaskRow]:
+        """The latest come first."""
+        where = f"{_IN_CONVERSATION} AND sender = ? AND ended_at IS NOT NULL"
+        order = "ORDER BY ended_at DESC, turn DESC LIMIT ?"
+        return self._select(TaskRow, f"{where} {order}", conversation, conversation, sender, limit)
+
+    def holds(self, record: str) -> list[HoldRow]:
+        return self._select(HoldRow, "record = ? ORDER BY source DESC", record)
+
+    def inputs(self, ref: str, *, unread_only: bool = False) -> list[InputRow]:
+        where = "record = ? AND taken <= ? ORDER BY number"
+        return self._select(InputRow, where, ref, int(not unread_only))
+
+    def count_inputs(self, ref: str) -> int:
+        return int(self._one("SELECT count(*) FROM inputs WHERE record = ?", ref))
+
     def unfinished(self) -> int:
         tasks = self._one("SELECT count(*) FROM tasks WHERE ended_at IS NULL")
         return int(tasks + self._one("SELECT count(*) FROM outbox"))
@@ -170,6 +213,19 @@ class Store:
     def calls_past_deadline(self, now: float, limit: int) -> list[CallRow]:
         where = "ended_at IS NULL AND overdue = 0 AND deadline <= ? LIMIT ?"
         return self._select(CallRow, where, now, limit)
+
+    def last_in_conversation(self, conversation: str, agent: str | None = None) -> CallRow | None:
+        """Of the calls that were sent, to this agent or to any."""
+        where = f"{_IN_CONVERSATION} AND admitted = 1 AND agent = coalesce(?, agent)"
+        order = "ORDER BY turn DESC, deadline DESC LIMIT 1"
+        rows = self._select(CallRow, f"{where} {order}", conversation, conversation, agent)
+        return next(iter(rows), None)
+
+    def awaiting_ruling(self, limit: int) -> list[CallRow]:
+        return self._select(CallRow, "ruling_due = 1 ORDER BY ruled_at LIMIT ?", limit)
+
+    def make_all_rulings_due(self) -> None:
+        self._write("UPDATE calls SET ruling_due = 1 WHERE ended_at IS NULL AND owned = 1")
 
     def unadmitted_calls(self) -> list[CallRow]:
         return self._select(CallRow, "ended_at IS NULL AND admitted = 0")
@@ -194,6 +250,17 @@ class Store:
     def first_waiting_child(self, root: str, parent: str) -> MemberRow | None:
         where = "root = ? AND state = 'waiting' AND parent = ? ORDER BY asked_at LIMIT 1"
         return next(iter(self._select(MemberRow, where, root, parent)), None)
+
+    def shared(self, root: str, name: str | None) -> list[SharedRow]:
+        if name is None:
+            return self._select(SharedRow, "root = ? ORDER BY name", root)
+        return self._select(SharedRow, "root = ? AND name = ?", root, name)
+
+    def shared_size(self, root: str) -> tuple[int, int]:
+        """In keys, and in bytes."""
+        sql = "SELECT count(*), sum(length(value)) FROM shared WHERE root = ?"
+        keys, size = self._read(sql, (root,))[0]
+        return keys, size or 0
 
     # The outbox
 
@@ -234,6 +301,9 @@ class Store:
         self._write("UPDATE outbox SET owner = NULL WHERE owner = ?", process)
         sql = "UPDATE receipts SET owner = NULL, crashes = crashes + ? WHERE owner = ?"
         self._write(sql, int(crashed), process)
+        self.uncollect(process)
+
+    def uncollect(self, process: str) -> None:
         late = "collected = 0 AND ended_at IS NOT NULL"
         self._write(f"UPDATE calls SET collector = NULL WHERE {late} AND collector = ?", process)
 
@@ -249,12 +319,22 @@ class Store:
         for row in expired:
             self.forget(row)
         more = _PRUNED_AT_ONCE in (len(tasks), len(calls))
-        for table in ("notices", "receipts", "members", "scopes"):
+        for table in ("notices", "receipts", "members", "scopes", "holds", "inputs", "shared"):
             times = self._read(f"SELECT expires_at FROM {table} WHERE {due}", (now,))
             if times:
                 self._write(f"DELETE FROM {table} WHERE expires_at <= ?", max(times)[0])
                 more = more or len(times) == _PRUNED_AT_ONCE
         return more
+
+    # An application's own rows
+
+    def lend(self) -> AbstractContextManager[Execute]:
+        self.writes += 1  # So that a failure is rolled back.
+        return self._driver.lend()
+
+    def _body(self, record: str, kind: str) -> bytes:
+        sql = "SELECT body FROM bodies WHERE record = ? AND kind = ?"
+        return bytes(self._one(sql, record, kind) or b"")
 
     def _select(self, cls: type[R], where: str, *values: object) -> list[R]:
         table = _TABLES[cls.TABLE]

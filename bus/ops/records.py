@@ -42,7 +42,7 @@ class Details:
     steps: dict[tuple[str | None, int, int], StepRecord] = field(default_factory=dict)
     older_steps: int = 0
     questions: dict[tuple[str, int], QuestionRecord] = field(default_factory=dict)
-    resumed: dict[tuple[int, int], float] = field(default_factory=dict)
+    replayed: dict[tuple[int, int], float] = field(default_factory=dict)
     # By epoch, the attempts and tokens in ledgers that have lost the agent since.
     lost: dict[int, tuple[int, int]] = field(default_factory=dict)
     progress: tuple[float, str] | None = None
@@ -199,8 +199,8 @@ def _add_detail(details: Details, event: Event) -> None:
             _add_step(details, event)
         case "question" | "answered" if event.prompt:
             _add_question(details, event.prompt, event)
-        case "resumed" if len(details.resumed) < KEPT_ATTEMPTS:
-            details.resumed[event.epoch, event.attempt] = event.at
+        case "replayed" if len(details.replayed) < KEPT_ATTEMPTS:
+            details.replayed[event.epoch, event.attempt] = event.at
         case "progress" if event.text is not None:
             details.progress = max(details.progress or (0, ""), (event.at, event.text))
         case "sleep":

@@ -6,8 +6,8 @@ from datetime import datetime
 from bus.errors import InvalidMessage
 from bus.ops.history import History
 from bus.ops.letters import DeadLetter
-from bus.rules.assignment import Assignment, assignment_of
 from bus.rules.routing import lane_of, subject_of
+from bus.rules.work import Work, work_of
 from bus.wire.context import State
 from bus.wire.envelope import AgentEndpoint, AgentMessage, asked_id, stored
 from bus.wire.names import is_name
@@ -22,7 +22,7 @@ class NewTask:
     """Its agent has ended the old id, and would only repeat that ending."""
 
     to: AgentEndpoint
-    work: Assignment
+    work: Work
     seconds_allowed: float
 
 
@@ -110,7 +110,7 @@ def _new_task(letter: DeadLetter, message: AgentMessage) -> NewTask | Stays:
         return Stays("it does not say which agent it was for; use `bus ask`")
     agent = letter.agent.lower()
     # A chain's last hop holds the budget as the caller asked for it, before any default.
-    work = assignment_of(message, agent, None)
+    work = work_of(message, agent, None)
     if isinstance(message.bus, Terms):
         work = replace(work, chain=message.bus.chain)
     allowed = work.deadline - message.timestamp.timestamp() if work.deadline else 0

@@ -9,8 +9,8 @@ from bus.errors import BusError, InvalidMessage
 from bus.ops.envelopes import Entry
 from bus.ops.words import span
 from bus.runtime.connection import Bus, session_of
-from bus.runtime.delegation import find_agent, no_route
 from bus.runtime.session import Session
+from bus.runtime.targets import find_agent, no_route
 from bus.settings import Tuning
 from bus.wire.envelope import AgentMessage, MessageType, decode, encode, expires_at
 from bus.wire.fields import now

@@ -127,8 +127,8 @@ def _details(record: TaskRecord) -> Facts:
         }
         for step in record.steps
     ]
-    resumed = [_time(at) for _, at in sorted(record.details.resumed.items())]
-    return {"steps": steps, "resumed_at": resumed, "prompts": question_facts(record)}
+    replayed = [_time(at) for _, at in sorted(record.details.replayed.items())]
+    return {"steps": steps, "replayed_at": replayed, "prompts": question_facts(record)}
 
 
 def _time(moment: float | None) -> str | None:

@@ -10,6 +10,19 @@ from bus.wire.context import Failure, Hop, Limits
 
 TREE_DEFAULTS = Limits(turns=1000, depth=8, visits=1)
 _NO_LIMITS = Limits()
+Kind = Literal["opened", "wait", "hold", "discard", "refusal", "conflict", "vetoed"]
+Word = Literal["allow", "hold", "discard", "refusal"]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What an owner's start has to pass, besides the limits of a tree."""
+
+    live: bool = True
+    pinned_otherwise: bool = False
+    word: Word = "allow"
+    reason: str | None = None
+    previous_is_open: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,8 +35,8 @@ class Spent:
 
 
 @dataclass(frozen=True)
-class Admission:
-    kind: Literal["opened", "wait", "discard", "refusal"]
+class Judgement:
+    kind: Kind
     refusal: Failure | None = None
     full: UUID | None = None  # With `wait`: the task whose open places are all taken.
 
@@ -34,29 +47,32 @@ def admit(
     *,
     stopped_above: bool = False,
     stuck: Collection[UUID] = (),
-) -> Admission:
+    standing: Standing | None = None,
+) -> Judgement:
     """Judge the last hop against the budget of every hop above it.
 
     `stuck` names the tasks beneath which no open place will ever come free.
     """
     *above, new = chain
+    if standing and (judgement := _by_standing(standing)):
+        return judgement
     if stopped_above:
-        return Admission("discard", _refusal("stopped", "the tree has already ended"))
+        return Judgement("discard", _refusal("stopped", "the tree has already ended"))
     if refusal := shape_refusal(chain) or token_refusal(above, spent):
-        return Admission("refusal", refusal)
+        return Judgement("refusal", refusal)
     for hop in above:
         turns = hop.budget.turns
         if turns is not None and spent.get(hop.task, Spent()).turns >= turns:
             why = f"{new.agent} cannot be asked: all {turns} turns are spent"
-            return Admission("refusal", _over("turns", why, hop))
+            return Judgement("refusal", _over("turns", why, hop))
     for hop in above:
         places = hop.budget.open_tasks
         if places is not None and spent.get(hop.task, Spent()).open_tasks >= places:
             if hop.task not in stuck:
-                return Admission("wait", full=hop.task)
+                return Judgement("wait", full=hop.task)
             why = f"all {places} open tasks are waiting to open another, so none would ever end"
-            return Admission("refusal", _over("open_tasks", why, hop))
-    return Admission("opened")
+            return Judgement("refusal", _over("open_tasks", why, hop))
+    return Judgement("opened")
 
 
 def shape_refusal(chain: Sequence[Hop]) -> Failure | None:
@@ -110,6 +126,20 @@ def tightest(chain: Sequence[Hop]) -> Limits:
     for hop in chain:
         result = granted(result, hop.budget, root=False)
     return result
+
+
+def _by_standing(standing: Standing) -> Judgement | None:
+    if not standing.live:
+        return Judgement("hold", _refusal("hold", "this registration of the owner is not live"))
+    if standing.pinned_otherwise:
+        why = "its conversation has another agent, route or environment; use a new generation"
+        return Judgement("conflict", _refusal("conflict", why))
+    if standing.word != "allow":
+        why = standing.reason or f"authorize answered {standing.word}"
+        return Judgement(standing.word, _refusal(standing.word, why))
+    if standing.previous_is_open:
+        return Judgement("wait", _refusal("wait", "the conversation's previous task is open"))
+    return None
 
 
 def _over(limit: str, why: str, hop: Hop, code: str | None = None) -> Failure:

@@ -5,6 +5,7 @@ from uuid import UUID, uuid4, uuid5
 import orjson
 
 from bus.wire.codec import digest
+from bus.wire.context import Assignment
 from bus.wire.payloads import ExecutionRequest
 
 NAMESPACE = UUID("5d1b3c0e-7a54-4f0b-9a37-6275732d7631")
@@ -23,13 +24,37 @@ def child_id(parent: UUID, parents_caller: str, identity: str) -> UUID:
     return derive("child", str(parent), parents_caller, identity)
 
 
+def retry_id(failed: UUID | str) -> UUID:
+    """However often, and by whomever, a failed task is retried, one new task opens."""
+    return derive("retry", str(failed))
+
+
+def assignment_id(team: str, names: Assignment) -> UUID:
+    return derive(
+        "assignment",
+        team,
+        names.owner,
+        names.instance,
+        names.attempt,
+        names.assignment,
+        names.generation,
+    )
+
+
+def conversation_of(names: Assignment, *, for_one_attempt: bool) -> str:
+    attempt = names.attempt if for_one_attempt else ""
+    return str(derive("conversation", names.instance, attempt, names.participant, names.generation))
+
+
 def task_ref(task_id: UUID | str, caller: str) -> str:
     """A task's key in its agent's ledger: an id is a duplicate only from the same sender."""
     return f"{task_id}/{digest(caller)[:12]}"
 
 
-def fingerprint(request: ExecutionRequest, data: object, phase: str | None) -> str:
+def fingerprint(
+    request: ExecutionRequest, data: object, phase: str | None, *settings: object
+) -> str:
     """What must match for a repeated id to be the same task."""
     # An artifact built again on replay has a new id and time, and the same content.
     artifacts = [(a.kind, a.path, a.content, a.checksum) for a in request.input_artifacts]
-    return digest(request.command, data, artifacts, request.expectations, phase)
+    return digest(request.command, data, artifacts, request.expectations, phase, *settings)

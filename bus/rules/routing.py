@@ -8,15 +8,22 @@ from uuid import UUID
 from bus.errors import NoRoute
 from bus.wire.envelope import AgentMessage, MessageType
 from bus.wire.notes import Receipt
-from bus.wire.payloads import ControlSignal, ExecutionRequest, ExecutionResult, Signal
+from bus.wire.payloads import (
+    ContextUpdate,
+    ControlSignal,
+    ExecutionRequest,
+    ExecutionResult,
+    Signal,
+)
 from bus.wire.topology import Lane
 
 _LISTED = 12
+_SWITCHES = Signal.PAUSE, Signal.RESUME
 
 
 @dataclass(frozen=True)
 class AgentInfo:
-    """An agent as the directory knows it. `status` is serving, full or offline."""
+    """An agent as the directory knows it. `status` is serving, full, paused or offline."""
 
     name: str
     description: str
@@ -38,13 +45,18 @@ def is_selector(target: str) -> bool:
     return target.lower().startswith(("role:", "skill:"))
 
 
+def answers_to(agent: AgentInfo, selector: str) -> bool:
+    return selector.lower() in _selectors(agent)
+
+
 def select(
     selector: str, agents: Sequence[AgentInfo], task_id: UUID, chain: Collection[str] = ()
 ) -> str | None:
     """Prefer agents outside the chain, and live ones among those; spread by the task's id."""
-    matches = [agent for agent in agents if selector.lower() in _selectors(agent)]
+    matches = [agent for agent in agents if answers_to(agent, selector)]
     fresh = [agent for agent in matches if agent.name not in chain] or matches
-    names = sorted(agent.name for agent in [a for a in fresh if a.live] or fresh)
+    taking = [agent for agent in fresh if agent.live and agent.status != "paused"]
+    names = sorted(agent.name for agent in taking or fresh)
     return names[task_id.int % len(names)] if names else None
 
 
@@ -87,9 +99,13 @@ def lane_of(message: AgentMessage) -> Lane:
     if isinstance(payload, ExecutionRequest) and wants_reply(message):
         return "tasks"
     is_result = isinstance(payload, ExecutionResult) and message.msg_type is MessageType.RESPONSE
-    is_cancel = isinstance(payload, ControlSignal) and payload.signal is Signal.CANCEL
     is_note = message.bus is not None and not isinstance(message.bus, Receipt)
-    return "mail" if (is_result or is_cancel or is_note) and subject_of(message) else "inbox"
+    is_control = isinstance(payload, ControlSignal | ContextUpdate)
+    if subject_of(message):
+        is_answer = message.msg_type is MessageType.RESPONSE
+        return "mail" if is_result or is_note or (is_control and not is_answer) else "inbox"
+    for_intake = isinstance(payload, ControlSignal) and payload.signal in _SWITCHES
+    return "mail" if for_intake and wants_reply(message) else "inbox"
 
 
 def subject_of(message: AgentMessage) -> UUID | None:

@@ -8,6 +8,7 @@ from bus.wire.cards import Card
 
 MISSED_HEARTBEATS = 3
 _KEPT_PROCESSES = 256
+_BY_WEIGHT = ("paused", "serving", "standby", "full", "offline")
 _GONE = ("left", "retired")
 
 
@@ -59,14 +60,14 @@ class Member:
 
     def info(self, now: float) -> AgentInfo:
         serving = self.serving(now)
-        full = all(card.status == "full" for card in serving)
+        statuses: set[str] = {card.status for card in serving} or {"offline"}
         return AgentInfo(
             name=self.owner.name,
             description=self.owner.description,
             roles=self.owner.roles,
             skills=self.owner.skills,
             live=bool(serving),
-            status="offline" if not serving else "full" if full else "serving",
+            status=min(statuses, key=_BY_WEIGHT.index),
             replicas=len(serving),
             standby=sum(card.status == "standby" for card in self.live(now)),
             running=sum(card.running for card in serving),

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from bus.background import unwatched
 from bus.errors import DeadlineExceeded
 from bus.ledger.rows import TaskRow
-from bus.rules.assignment import Assignment
+from bus.rules.work import Work
 from bus.runtime import tracing
 from bus.runtime.participant import Participant
 from bus.runtime.places import Occupant, Places
@@ -22,6 +22,7 @@ from bus.transactions.recovery import Past
 from bus.transactions.tx import Tx
 from bus.wire.codec import digest
 from bus.wire.context import State
+from bus.wire.payloads import Output
 from bus.wire.traces import Trace
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ current_step: ContextVar[Step | None] = ContextVar("bus_step", default=None)
 
 class Attempt:
     def __init__(
-        self, participant: Participant, places: Places, row: TaskRow, work: Assignment, above: Trace
+        self, participant: Participant, places: Places, row: TaskRow, work: Work, above: Trace
     ) -> None:
         self.participant = participant
         self.work = work
@@ -62,6 +63,11 @@ class Attempt:
         self.occupant = Occupant(places, row.company, bool(row.running), self._note_running)
         self.threads = asyncio.Semaphore(THREADED_STEPS)
         self.stopped = False
+        self.paused = row.paused is not None
+        self.checking: asyncio.Future[bool] | None = (
+            None  # Until it is done, `paused` may be stale.
+        )
+        self.forwarded: Output | None = None
         self.span = tracing.invoking(work, self.number, above)
         self.figures = participant.seat.figures
         self._tokens = 0
@@ -89,8 +95,15 @@ class Attempt:
 
     def recheck(self) -> None:
         """Something changed: stop if the fence no longer lets this attempt through."""
-        checking = self.submit(lambda tx, row: None)
-        checking.add_done_callback(lambda done: self.stop() if done.exception() else None)
+
+        def checked(done: asyncio.Future[bool]) -> None:
+            if done.exception():
+                self.stop()
+            else:
+                self.paused = done.result()
+
+        self.checking = self.submit(lambda tx, row: row.paused is not None)
+        self.checking.add_done_callback(checked)
 
     def stop(self) -> None:
         """Interrupt the handler, and all it has left running. The fence is already up."""

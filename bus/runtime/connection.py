@@ -1,17 +1,25 @@
 """A connection to a team, under one name."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar, Unpack, overload
 from uuid import UUID
 
+from bus.errors import SetupError
 from bus.rules.routing import AgentInfo
 from bus.runtime import messaging
-from bus.runtime.delegation import RootOptions, delegate_root
+from bus.runtime.agent import Handler, takes
+from bus.runtime.callers import Caller
+from bus.runtime.delegation import delegate_root
 from bus.runtime.handle import Handle
 from bus.runtime.lookup import find_task
+from bus.runtime.orders import RootOptions, order_of
+from bus.runtime.owner import Owner, registration
 from bus.runtime.participant import Participant
+from bus.runtime.rulings import Authorize
 from bus.runtime.session import Session
 from bus.runtime.threads import blocking_in_threads
+from bus.runtime.writes import Transaction, run_in
 from bus.wire.envelope import (
     PUBLISH_TTL,
     REQUEST_TTL,
@@ -20,6 +28,7 @@ from bus.wire.envelope import (
     Lifetime,
     Party,
 )
+from bus.wire.names import UNNAMED, checked_name
 
 T = TypeVar("T")
 
@@ -32,11 +41,13 @@ class Bus:
         session: Session,
         name: str,
         participant: Callable[[float | None], Awaitable[Participant]],
+        owners: dict[str, Caller],
     ) -> None:
         self.name = name
         self.team = session.topology.team
         self._session = session
         self._participant = participant
+        self._owners = owners
 
     def __repr__(self) -> str:
         return f"<Bus {self.name} in team {self.team}>"
@@ -54,8 +65,9 @@ class Bus:
         origin     the conversation and person behind it
         requester  any text; it comes back with a late result
         """
-        participant = await self._participant(options.get("timeout"))
-        return await delegate_root(participant, target, text, options)
+        order = order_of(target, text, options, RootOptions)
+        watch, _ = await delegate_root(await self._participant(options.get("timeout")), order)
+        return Handle(watch)
 
     @overload
     async def ask(
@@ -79,9 +91,39 @@ class Bus:
         return await handle.result(returns=returns)
 
     @blocking_in_threads
-    async def handle(self, task_id: UUID | str) -> Handle:
-        """A task by its id: after a restart, or from another machine."""
-        return await find_task(await self._participant(None), task_id)
+    async def handle(self, task_id: UUID | str, *, operator: bool = False) -> Handle:
+        """A task by its id: after a restart, or from another machine.
+
+        A named connection finds only its own tasks, and owners', unless it acts as an `operator`.
+        """
+        operator = operator or self.name == UNNAMED
+        return Handle(await find_task(await self._participant(None), task_id, operator=operator))
+
+    @blocking_in_threads
+    async def transact(self, function: Callable[[Transaction], T]) -> T:
+        """Run your own statements in this connection's ledger, beside those of any `write=`."""
+        participant = await self._participant(None)
+        async with self._session.in_time("the transaction may still commit", participant.ledger):
+            return await participant.transact(lambda tx: run_in(tx, function))
+
+    @asynccontextmanager
+    async def owner(
+        self, name: str, *, authorize: Authorize | None = None, on_settled: Handler | None = None
+    ) -> AsyncIterator[Owner]:
+        """Register as an owner until the block ends. Its tasks run only while it is registered.
+
+        authorize   gets a task and "opening" or "running"; says allow, hold, discard or refusal
+        on_settled  gets the Outcome of each of its tasks that ends
+        """
+        name = checked_name(name, "owner")
+        for function, count in ((authorize, 2), (on_settled, 1)):
+            if function is not None and not takes(function, count):
+                raise SetupError("authorize takes a task and a phase; on_settled takes an outcome")
+        if name not in self._owners:
+            self._owners[name] = Caller(self._session, name, "owner")
+        participant = await self._owners[name].participant(3 * self._session.tuning.timeout)
+        async with registration(participant, authorize, on_settled) as owner:
+            yield owner
 
     @blocking_in_threads
     async def send(

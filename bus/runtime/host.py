@@ -32,7 +32,7 @@ T = TypeVar("T")
 class Host:
     def __init__(self, session: Session, agent: Agent, *, take_over: bool) -> None:
         self.agent = agent
-        self.participant = Participant(session, agent.name, is_agent=True)
+        self.participant = Participant(session, agent.name, "agent")
         self._session = session
         self._seat = self.participant.seat
         self._seat.hide_text = agent.hide_text

@@ -11,8 +11,8 @@ from bus.background import Background
 from bus.errors import InvalidMessage, Refused, TaskFailed, Unreachable
 from bus.ledger.rows import ReceiptRow
 from bus.rules import crashes
-from bus.rules.assignment import phases_for
 from bus.rules.routing import topic_matches, wants_reply
+from bus.rules.work import phases_for
 from bus.runtime import threads, tracing
 from bus.runtime.agent import Agent, Handler, handlers_of
 from bus.runtime.mailroom import Mailroom

@@ -9,6 +9,7 @@ from bus.background import Background
 from bus.runtime.mailroom import Mailroom
 from bus.runtime.participant import Participant
 from bus.runtime.runner import Runner
+from bus.transactions import holds
 from bus.transport.base import Consumer, Delivery, Subscription
 from bus.wire.envelope import AgentMessage
 
@@ -37,7 +38,10 @@ class Intake:
         return not self._settled or (self._consumer is not None and self._consumer.active)
 
     async def start(self) -> None:
-        await self._open(self._runner.places.size)
+        await self._participant.transact(holds.look_at_intake)
+        if not self._participant.seat.paused:
+            await self._open(self._runner.places.size)
+        self._background.spawn(self._follow_pauses())
         self._background.spawn(self._regulate())
 
     async def stop(self) -> None:
@@ -50,25 +54,38 @@ class Intake:
 
     def _feed(self) -> None:
         runner, post = self._runner, self._session.post
-        while self._taking and self._held and runner.room:
+        while self._taking and self._held and self._room:
             _, delivery, message = self._held.popleft()
             if not post.has_expired(delivery, message, self._participant.name):
                 runner.places.try_take()
                 runner.accept(delivery, message)
         self._stirred.set()
 
+    @property
+    def _room(self) -> int:
+        return 0 if self._participant.seat.paused else self._runner.room
+
+    async def _follow_pauses(self) -> None:
+        """Any replica may have taken the signal."""
+        with self._session.signals.watch(self._participant.seat.intake) as changed:
+            while True:
+                await self._participant.transact(holds.look_at_intake)
+                self._feed()
+                await changed.wait()
+                changed.clear()
+
     async def _regulate(self) -> None:
-        runner = self._runner
         while True:
             await self._stirred.wait()
             self._stirred.clear()
             if self._consumer is None:
-                if runner.room:
-                    await self._open(runner.room)
+                if self._room:
+                    await self._open(self._room)
                 continue
             await asyncio.sleep(LINGER / 2)
             stale = self._held and time.monotonic() - self._held[0][0] > LINGER
-            if stale or runner.room > self._window:  # A window cannot be widened, only replaced.
+            # A window cannot be widened, only replaced.
+            if stale or self._participant.seat.paused or self._room > self._window:
                 await self._close()
             if self._held or self._consumer is None:
                 self._stirred.set()

@@ -10,7 +10,7 @@ from bus.runtime import threads
 from bus.runtime.agent import Handler
 from bus.runtime.participant import Participant
 from bus.runtime.retry import Retry, retrying
-from bus.runtime.status import status_of
+from bus.runtime.watch import Watch
 from bus.transactions.tx import Tx
 from bus.wire.envelope import stored
 from bus.wire.failures import describe
@@ -24,13 +24,15 @@ _AT_ONCE = 16
 async def hand_over_late_results(participant: Participant, handler: Handler, retry: Retry) -> None:
     # Whoever awaits a result, in any process, has collected it well within this time.
     head_start = max(participant.session.tuning.grace / 2, 0.5)
-    in_hand = Background()
+    pause, in_hand = head_start / 2, Background()
+    if participant.seat.is_owner:  # It is told of each one.
+        head_start, pause = 0, pause / 4
 
     def take(tx: Tx, limit: int) -> list[tuple[CallRow, bytes]]:
         rows = tx.store.uncollected(tx.now - head_start, limit)
         for row in rows:
             tx.store.update(row, collector=tx.seat.process.id)
-        return [(row, tx.store.body(row.id)) for row in rows]
+        return [(row, tx.store.result(row.id)) for row in rows]
 
     try:
         while True:
@@ -38,7 +40,7 @@ async def hand_over_late_results(participant: Participant, handler: Handler, ret
             late = await participant.transact(partial(take, limit=room)) if room else []
             for row, body in late:
                 in_hand.spawn(_hand_over(participant, handler, retry, row, body))
-            await asyncio.sleep(0.01 if len(late) == room else head_start / 2)
+            await asyncio.sleep(0.01 if len(late) == room else pause)
     finally:
         await in_hand.cancel()
 
@@ -48,7 +50,8 @@ async def _hand_over(
 ) -> None:
     failure = None
     try:
-        work = partial(threads.call, handler, status_of(row, body, given_up=False))
+        _, status = await Watch(participant, row.id).look()
+        work = partial(threads.call, handler, status)
         await retrying(retry, work, f"on_result for task {row.id}")
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if threads.is_cancellation(error):

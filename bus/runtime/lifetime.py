@@ -5,20 +5,15 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from bus.background import Background, unwatched
 from bus.errors import SetupError, Unreachable
 from bus.runtime.agent import Agent, Handler, Running, running_of, takes
+from bus.runtime.callers import Caller
 from bus.runtime.connection import Bus
 from bus.runtime.host import Host
-from bus.runtime.late import hand_over_late_results
-from bus.runtime.mailroom import Mailroom
 from bus.runtime.participant import Participant
-from bus.runtime.retry import Retry
 from bus.runtime.session import Session, closed_error
 from bus.settings import Settings, Tuning
-from bus.wire.names import checked_name
-
-UNNAMED = "anonymous"
+from bus.wire.names import UNNAMED, checked_name
 
 
 @asynccontextmanager
@@ -48,13 +43,15 @@ async def connect(
         session = Session(settings)
         stack.push_async_callback(session.close)
         await session.open()
-        caller = _Caller(session, own_name, on_result)
+        caller = Caller(session, own_name, "caller", on_result)
         stack.push_async_callback(caller.close)
+        owners: dict[str, Caller] = {}
+        stack.push_async_callback(lambda: _together(owner.close() for owner in owners.values()))
         hosts = [Host(session, agent, take_over=take_over) for agent in served.values()]
         stack.push_async_callback(lambda: _together(host.participant.close() for host in hosts))
         await _together(host.participant.open() for host in hosts)
         for host in hosts:
-            await _install(stack, session, host)
+            await _install(stack, session, host, owners)
         stack.push_async_callback(lambda: _together(host.stop() for host in hosts))
         await _together(host.start() for host in hosts)
         stack.push_async_callback(lambda: _together(host.drain() for host in hosts))
@@ -63,52 +60,12 @@ async def connect(
         else:
             if name is not None:
                 await caller.participant(3 * session.tuning.timeout)
-            yield Bus(session, own_name, caller.participant)
+            yield Bus(session, own_name, caller.participant, owners)
 
 
-class _Caller:
-    """Opened on first use: a process that only serves or sends needs no ledger of its own."""
-
-    def __init__(self, session: Session, name: str, on_result: Handler | None) -> None:
-        self._session = session
-        self._participant = Participant(session, name, is_agent=False)
-        self._mailroom = Mailroom(self._participant)
-        self._on_result = on_result
-        self._opening: asyncio.Future[None] | None = None
-        self._background = Background()
-
-    async def participant(self, timeout: float | None) -> Participant:
-        if self._session.closed:
-            raise closed_error()
-        if self._opening is None:
-            self._opening = unwatched(asyncio.ensure_future(self._open()))
-        if not self._opening.done():
-            await asyncio.wait([self._opening], timeout=timeout or self._session.tuning.timeout)
-        if not self._opening.done():
-            why = self._participant.ledger.problem
-            raise await self._session.post.unreachable("the task", may_arrive=False, why=why)
-        self._opening.result()
-        return self._participant
-
-    async def close(self) -> None:
-        if self._opening:
-            self._opening.cancel()
-            await asyncio.wait([self._opening])
-            await self._background.cancel()
-            await self._mailroom.stop()
-            await self._participant.close()
-
-    async def _open(self) -> None:
-        await self._participant.open()
-        await self._mailroom.declare()
-        self._participant.activate()
-        await self._mailroom.start()
-        if self._on_result:
-            late = hand_over_late_results(self._participant, self._on_result, Retry())
-            self._background.spawn(late)
-
-
-async def _install(stack: AsyncExitStack, session: Session, host: Host) -> None:
+async def _install(
+    stack: AsyncExitStack, session: Session, host: Host, owners: dict[str, Caller]
+) -> None:
     agent = host.agent
 
     async def participant(_: float | None) -> Participant:
@@ -120,7 +77,7 @@ async def _install(stack: AsyncExitStack, session: Session, host: Host) -> None:
             )
         return host.participant
 
-    running = Running(Bus(session, agent.name, participant), host.is_ready)
+    running = Running(Bus(session, agent.name, participant, owners), host.is_ready)
     running_of(agent).append(running)
     stack.callback(running_of(agent).remove, running)
     if agent.lifespan:

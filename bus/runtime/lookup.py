@@ -7,41 +7,47 @@ from uuid import UUID
 from bus.errors import UnknownTask
 from bus.ledger.rows import CallRow
 from bus.runtime.events import backwards, end_of_events, following
-from bus.runtime.handle import Handle, heard_from
 from bus.runtime.outbox import EVENTS_EVERY
 from bus.runtime.participant import Participant
 from bus.runtime.session import Session
+from bus.runtime.watch import Watch
 from bus.transactions import caller
 from bus.transactions.tx import Tx
 from bus.wire.context import State
 from bus.wire.events import Event, events_in
 
 
-async def find_task(participant: Participant, task_id: UUID | str) -> Handle:
+def checked_id(task_id: UUID | str) -> str:
     try:
-        task_id = str(UUID(str(task_id).strip()))
+        return str(UUID(str(task_id).strip()))
     except ValueError:
         raise UnknownTask(f"{str(task_id)[:60]!r} is not a task id, which is a UUID") from None
 
+
+async def find_task(participant: Participant, task_id: UUID | str, *, operator: bool) -> Watch:
+    task_id, session = checked_id(task_id), participant.session
+
+    def may_see(task_caller: str, owned: bool) -> bool:
+        return operator or owned or task_caller == participant.name
+
     def follow(tx: Tx) -> CallRow | None:
         row = tx.store.get(CallRow, task_id)
+        if row and not may_see(row.caller, bool(row.owned)):
+            raise _unknown(session, task_id)
         if row and row.ended_at is None:
             caller.attach(tx, row, row.seq)
         return row
 
-    session = participant.session
     async with session.in_time("cannot look the task up", participant.ledger):
         row = await participant.transact(follow)
     if row and (row.fingerprint or row.ended_at):
-        return Handle(participant, task_id)
+        return Watch(participant, task_id)
     submitted = await _submission(session, task_id)
     if row is None:
         deadline = submitted and submitted.deadline
-        if not (submitted and deadline and time.time() < deadline + session.tuning.retention):
-            raise UnknownTask(
-                f"team {session.topology.team!r} has no such task, or keeps it no longer",
-                task_id=task_id,
-            )
+        kept = deadline and time.time() < deadline + session.tuning.retention
+        if not (submitted and deadline and kept and may_see(submitted.caller, submitted.owned)):
+            raise _unknown(session, task_id)
         adopted = CallRow(
             id=task_id,
             caller=submitted.caller,
@@ -49,12 +55,22 @@ async def find_task(participant: Participant, task_id: UUID | str) -> Handle:
             state=State.SUBMITTED.value,
             deadline=deadline,
             collected=1,
+            conversation=submitted.conversation,
+            turn=submitted.turn,
+            owned=int(submitted.owned),
+            hide_text=int(submitted.text is None),
             expires_at=deadline + session.tuning.retention,
         )
         await participant.transact(lambda tx: caller.adopt(tx, adopted))
-    handle = Handle(participant, task_id, submitted.reply_to if submitted else None)
-    await heard_from(handle, session.tuning.grace)
-    return handle
+    watch = Watch(participant, task_id, submitted.reply_to if submitted else None)
+    await watch.until(lambda row, _: row.seq >= 0, session.tuning.grace)
+    return watch
+
+
+def _unknown(session: Session, task_id: str) -> UnknownTask:
+    """The same words for another caller's task, whose existence is none of our business."""
+    why = f"team {session.topology.team!r} has no such task for this caller, or keeps it no longer"
+    return UnknownTask(why, task_id=task_id)
 
 
 async def _submission(session: Session, task_id: str) -> Event | None:

@@ -9,9 +9,9 @@ from bus.errors import DeadlineExceeded, InvalidMessage
 from bus.rules.routing import lane_of
 from bus.runtime import tracing
 from bus.runtime.attempt import awaiting_the_bus
-from bus.runtime.delegation import find_agent, no_route
 from bus.runtime.inbox import current_message
 from bus.runtime.session import Session, closed_error
+from bus.runtime.targets import find_agent, no_route
 from bus.transport.base import Unroutable
 from bus.wire.envelope import AgentMessage, DeliveryMode, MessageType, asked_id, expires_at, via
 from bus.wire.failures import revive

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from bus.background import Background, unwatched
 from bus.errors import Unreachable
@@ -25,22 +25,26 @@ from bus.transport.base import Consumer
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
+Kind = Literal["agent", "caller", "owner"]
 _SENT_WITHIN = 1.0
 
 
 class Participant:
-    def __init__(self, session: Session, name: str, *, is_agent: bool) -> None:
+    def __init__(self, session: Session, name: str, kind: Kind) -> None:
         self.session = session
         self.name = name
         tuning = session.tuning
         lease = MISSED_HEARTBEATS * tuning.heartbeat
-        ledger = f"{session.topology.team}.{name}" + ("" if is_agent else ".caller")
+        ledger = f"{session.topology.team}.{name}" + ("" if kind == "agent" else f".{kind}")
         new_driver = drivers_for(session.settings.ledger, ledger, lease)
         self._lease = Lease(new_driver(), session.process, tuning.heartbeat, lease)
-        self.seat = Seat(name, session.topology, tuning, self._lease.row, is_agent)
+        self.seat = Seat(
+            name, session.topology, tuning, self._lease.row, kind == "agent", kind == "owner"
+        )
         self.ledger = Committer(new_driver(), self._new_tx)
         self.outbox = Outbox(session.transport, self.ledger, self.seat)
         self.active = False
+        self.registration: str | None = None  # The token of an owner's latest one here.
         self.unsent: tuple[int, float] = (0, 0)  # How many are overdue, and since when.
         self._reaping: set[str] = set()
         self._background = Background()

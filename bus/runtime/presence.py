@@ -32,7 +32,7 @@ class Presence:
         self._session.transport.on_reconnect.append(self._hurry)
         while True:
             await asyncio.sleep(min(TICK, heartbeat / 2))
-            status = "standby" if not epoch() else "serving" if self._runner.room else "full"
+            status = self._serving_status() if epoch() else "standby"
             age = time.monotonic() - self._sent_at
             if age >= heartbeat - TICK or (status != self._status and age >= min(1, heartbeat)):
                 await self.announce(epoch(), status)
@@ -76,6 +76,11 @@ class Presence:
         if not confirmed:
             self.heard_since = time.time()
         return confirmed
+
+    def _serving_status(self) -> str:
+        if self._participant.seat.paused:
+            return "paused"
+        return "serving" if self._runner.room else "full"
 
     def _hurry(self) -> None:
         self._sent_at = float("-inf")

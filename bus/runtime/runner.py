@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from bus.background import Background, unwatched
 from bus.errors import DeadlineExceeded, InvalidMessage, Refused, Unreachable
 from bus.ledger.rows import TaskRow
-from bus.rules.assignment import Assignment, assignment_of
-from bus.runtime import threads, tracing
+from bus.rules.work import Work, work_of
+from bus.runtime import gates, threads, tracing
 from bus.runtime.agent import Agent, handlers_of
 from bus.runtime.attempt import Attempt, current_attempt
 from bus.runtime.participant import Participant
@@ -20,10 +20,12 @@ from bus.runtime.places import Places
 from bus.runtime.task import Task
 from bus.transactions import callee, recovery, reports
 from bus.transactions.attempts import Fenced
+from bus.transactions.conversations import Stored
 from bus.transactions.figures import Condition
 from bus.transactions.tx import Tx
 from bus.transport.base import Delivery
 from bus.wire import codec
+from bus.wire.artifacts import checksum_fault
 from bus.wire.context import State
 from bus.wire.envelope import AgentMessage, stored
 from bus.wire.failures import as_failed
@@ -92,12 +94,12 @@ class Runner:
         body, name, arrived = delivery.parcel.body, self._agent.name, time.time_ns()
 
         def store(tx: Tx) -> None:
-            work = assignment_of(message, name, self._agent.budget)
+            work = work_of(message, name, self._agent.budget)
             row = callee.accept(tx, work, message, body, self._agent.deadline)
             tx.after(delivery.ack)
             tx.after(partial(stored_as, row, work))
 
-        def stored_as(row: TaskRow | None, work: Assignment) -> None:
+        def stored_as(row: TaskRow | None, work: Work) -> None:
             span = tracing.accepting(name, work, delivery.parcel, arrived)
             if row:
                 self._begin(row, work, span.trace)
@@ -130,7 +132,7 @@ class Runner:
         def claim(tx: Tx, limit: int) -> bool:
             claimed, more = recovery.claim(tx, limit)
             for row, body in claimed:
-                work = assignment_of(stored(body), self._agent.name, self._agent.budget)
+                work = work_of(stored(body), self._agent.name, self._agent.budget)
                 tx.after(partial(self._begin, row, work))
             return more
 
@@ -138,7 +140,7 @@ class Runner:
         while self._more_orphans and (limit := min(self._capacity, _CLAIMED_AT_ONCE)):
             self._more_orphans = await self._participant.transact(partial(claim, limit=limit))
 
-    def _begin(self, row: TaskRow, work: Assignment, above: Trace | None = None) -> None:
+    def _begin(self, row: TaskRow, work: Work, above: Trace | None = None) -> None:
         attempt = Attempt(self._participant, self.places, row, work, above or work.trace)
         self._attempts.add(attempt)
         self._session.signals.listen(attempt.ref, attempt.recheck)
@@ -151,11 +153,13 @@ class Runner:
         timers = [attempt.loop.call_later(attempt.seconds_left(), self._time_up, attempt)]
         try:
             with attempt.interruptible():
-                if attempt.number > 1:
+                if attempt.number > 1 or attempt.work.retry_of:
                     await attempt.occupant.proceed()
                     attempt.past = await attempt.commit(recovery.resume)
+                earlier = await gates.take_turn(attempt) if attempt.work.conversation else []
+                await gates.proceed(attempt)
                 timers.append(attempt.loop.call_later(ANNOUNCE_AFTER, _announce, attempt))
-                ending = await self._outcome(attempt)
+                ending = await self._outcome(attempt, earlier)
             if not attempt.stopped:
                 _finish(attempt, ending)
                 finished = True
@@ -175,13 +179,13 @@ class Runner:
                 self._orphans_seen.set()
             self.on_room()
 
-    async def _outcome(self, attempt: Attempt) -> Ending:
+    async def _outcome(self, attempt: Attempt, earlier: list[Stored]) -> Ending:
         place = self._agent.name, str(attempt.work.id)
         try:
             function, arguments = self._handler(attempt.work)
         except Refused as refusal:  # After a redeployment, part of it may have run already.
             return stopped(State.REJECTED if attempt.number == 1 else State.FAILED, refusal, *place)
-        task = Task(attempt)
+        task = Task(attempt, earlier)
         try:
             value = await threads.call(function, task, *arguments)
         except (KeyboardInterrupt, GeneratorExit):
@@ -198,16 +202,21 @@ class Runner:
             log.error("task %s of %s failed", task.id, self._agent.name, exc_info=error)
             return Ending(State.FAILED, errors=as_failed(error, *place))
         _warn_of_unclaimed(attempt)
+        value = attempt.forwarded or value
         try:
             # A child's output, passed on, has been counted already.
-            own = isinstance(value, Output) and str(value.run_id) not in attempt.claimed
+            own = (
+                isinstance(value, Output)
+                and not attempt.forwarded
+                and str(value.run_id) not in attempt.claimed
+            )
             if own and value.metrics.tokens_consumed:
                 task.report_usage(value.metrics.tokens_consumed)
             return returned(value, *place)
         except InvalidMessage as error:
             return callee.unsendable(error, *place)
 
-    def _handler(self, work: Assignment) -> tuple[Callable[..., object], tuple[object, ...]]:
+    def _handler(self, work: Work) -> tuple[Callable[..., object], tuple[object, ...]]:
         table = handlers_of(self._agent).tasks
         handler = table.get(work.phase) or table.get(None)
         if handler is None:
@@ -215,6 +224,8 @@ class Runner:
             raise Refused(
                 f"it has no task handler{scope}; add one with @agent.task", code="no_handler"
             )
+        if fault := next(filter(None, map(checksum_fault, work.request.input_artifacts)), None):
+            raise Refused(fault, code="checksum")
         if handler.data is None:
             return handler.function, ()
         try:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from uuid import UUID, uuid4
 
 from bus.background import Background
+from bus.checks import Checker
 from bus.errors import InvalidMessage, Unreachable
 from bus.ledger.committer import Committer
 from bus.runtime.directory import Directory
@@ -39,6 +40,7 @@ class Session:
         self.queue = self.topology.process_queue(self.process)
         self.background = Background()
         self.signals = Signals()
+        self.checker = Checker()
         self.suspects = Suspects()
         self.transport = transport_for(settings, self.topology)
         self.figures: dict[str, Figures] = {}  # For each agent that is served here.
@@ -65,6 +67,7 @@ class Session:
                 reply.set_exception(closed_error())
         self.signals.fire([EVERYTHING])
         await self.directory.close()
+        await self.checker.close()
         await self.background.cancel()
         if self._consumer:
             await self._consumer.close()

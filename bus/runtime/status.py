@@ -10,7 +10,7 @@ from bus.transactions.prompts import open_prompts
 from bus.wire.context import Origin, Prompt, State
 from bus.wire.envelope import stored
 from bus.wire.payloads import Output
-from bus.wire.results import Ending, ending_of
+from bus.wire.results import Ending, ending_of, stop_error
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Update:
     state: State
     text: str | None = None
     prompts: tuple[Prompt, ...] = ()
+    paused: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,35 @@ class Status:
     prompts: tuple[Prompt, ...]
     tokens: int
     requester: str | None
-    note: str | None = None  # Why it waits, if the directory shows a reason.
+    conversation: str
+    note: str | None = None  # Why it waits, if it is paused or the directory shows a reason.
+    paused: bool = False
     unconfirmed: bool = False
     _origin: str = field(default="{}", repr=False)
     _ending: Ending | None = field(default=None, repr=False)
-    _canceled: bool = field(default=False, repr=False)
+    _stop: tuple[str, str | None, bool] | None = field(default=None, repr=False)
 
     @property
     def done(self) -> bool:
         return is_final(self.state)
 
     @property
-    def conversation(self) -> str | None:
-        return Origin.model_validate_json(self._origin).conversation
+    def origin(self) -> Origin:
+        return Origin.model_validate_json(self._origin)
+
+    @property
+    def stopped_by(self) -> str | None:
+        """Who canceled or skipped it. The error has the reason."""
+        return getattr(self.error, "by", None)
+
+    @property
+    def skipped(self) -> bool:
+        return isinstance(error := self.error, TaskCanceled) and error.skipped
+
+    @property
+    def unread(self) -> int:
+        """How many steering texts its handler ended without reading."""
+        return self._ending.unread if self._ending else 0
 
     @property
     def output(self) -> Output | None:
@@ -60,12 +77,11 @@ class Status:
     def error(self) -> BusError | None:
         if not self.unconfirmed:
             return self._ending.error if self._ending else None
-        what, cls = (
-            ("canceled", TaskCanceled)
-            if self._canceled
-            else ("the deadline passed", DeadlineExceeded)
-        )
-        error = cls(f"{what}, unconfirmed: its agent is silent", agent=self.agent, task_id=self.id)
+        error: TaskCanceled | DeadlineExceeded = DeadlineExceeded("the deadline passed")
+        if self._stop:
+            error = stop_error(self._stop[0], self._stop[1], skip=self._stop[2])
+        error.message += "; unconfirmed: its agent is silent"
+        error.agent, error.task_id = self.agent, self.id
         error.unconfirmed = True
         return error
 
@@ -89,9 +105,13 @@ def status_of(row: CallRow, result: bytes, *, given_up: bool, note: str | None =
         prompts=prompts,
         tokens=row.tokens,
         requester=row.requester,
+        conversation=row.conversation or row.id,
         note=note,
+        paused=row.paused is not None and not is_final(state),
         unconfirmed=given_up,
         _origin=row.origin,
         _ending=ending_of(stored(result)) if result and not given_up else None,
-        _canceled=canceled,
+        _stop=(row.canceled_by or row.caller, row.cancel_reason, bool(row.skipped))
+        if canceled
+        else None,
     )

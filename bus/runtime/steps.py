@@ -11,10 +11,11 @@ from bus.background import unwatched
 from bus.errors import BusError, Conflict, DeadlineExceeded, InvalidMessage
 from bus.ledger.rows import TaskRow
 from bus.rules.admission import capped
-from bus.runtime import recorded, threads, tracing
+from bus.runtime import gates, recorded, threads, tracing
 from bus.runtime.attempt import Attempt, Step, current_step
 from bus.runtime.retry import Retry, retrying
 from bus.transactions import attempts
+from bus.transactions.retries import KEPT
 from bus.transactions.tx import Tx
 from bus.wire.codec import check_limits, clip, digest
 from bus.wire.context import Failure
@@ -56,9 +57,13 @@ async def run_step(attempt: Attempt, name: str, call: Call, retry: Retry) -> Any
                 "so that they are the same on every run, or rename this step"
             )
         return recorded.replay(function, body)
+    kept = attempt.past.memos.get(KEPT + step.memo)
+    if kept and recorded.arguments_in(kept) == arguments:  # Or else its input has changed.
+        return recorded.replay(function, kept)
     # A nested step shares its outer one's turn, which would otherwise wait for it for ever.
     threaded = step.outer is None and not threads.is_async(function)
     try:
+        await gates.proceed(attempt)
         async with (
             attempt.threads if threaded else contextlib.nullcontext(),
             attempt.stepping(step),
@@ -108,6 +113,7 @@ async def _run_and_record(
 
 
 async def _once(attempt: Attempt, step: Step, call: Call) -> Any:
+    await gates.proceed(attempt, ask_owner=False)  # It may have waited for a place, or to retry.
     attempt.claimed -= step.claims
     chain = attempt.work.chain
     if capped(chain, "tokens") and (

@@ -5,25 +5,33 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, TypeVar, Unpack, overload
+from uuid import UUID
 
+from bus.background import Background
 from bus.errors import InvalidMessage
 from bus.ledger.rows import TaskRow
 from bus.rules import ids
 from bus.rules.admission import tightest
-from bus.runtime import questions, tracing
+from bus.runtime import conversation, questions, tracing
 from bus.runtime.attempt import Attempt, current_step, quietly
-from bus.runtime.delegation import ChildOptions, When, delegate_child, moment
+from bus.runtime.conversation import Exchange
+from bus.runtime.delegation import delegate_child
 from bus.runtime.handle import Handle
+from bus.runtime.orders import AnyOptions, ChildOptions, Order, When, moment, order_of
 from bus.runtime.retry import ONCE, Retry
+from bus.runtime.shared import Shared
 from bus.runtime.steps import Call, run_step
 from bus.runtime.threads import blocking_in_threads, running_loop
 from bus.transactions import attempts, reports
+from bus.transactions.conversations import Stored
 from bus.transactions.tx import Tx
 from bus.wire.artifacts import Artifact
 from bus.wire.codec import clip
-from bus.wire.context import Budget, Button, Origin
+from bus.wire.context import Assignment, Budget, Button, Origin, Route
 from bus.wire.envelope import (
     PUBLISH_TTL,
     AgentMessage,
@@ -33,7 +41,7 @@ from bus.wire.envelope import (
 )
 from bus.wire.names import checked_topic
 from bus.wire.parcels import parcel_for
-from bus.wire.payloads import ExecutionContext
+from bus.wire.payloads import ExecutionContext, Expectations
 from bus.wire.topology import Address
 
 T = TypeVar("T")
@@ -48,7 +56,7 @@ class Task:
     In a plain `def` handler or step, call the methods without `await`.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: Attempt, earlier: list[Stored]) -> None:
         work = attempt.work
         self.id: str = str(work.id)
         self.text: str = work.request.command
@@ -59,6 +67,13 @@ class Task:
         self.origin: Origin = work.origin
         self.requester: str | None = work.requester
         self.trace_id: str = work.trace.id
+        self.conversation: str = work.conversation or self.id
+        self.expectations: Expectations | None = work.request.expectations
+        self.route: Route | None = work.route
+        self.environment: dict[str, str] = work.environment or {}
+        self.assignment: Assignment | None = work.assignment
+        self.shared = Shared(attempt)
+        self._earlier = earlier
         self._attempt = attempt
         self._reported = Counter(attempt.past.progress)
         self._loose_tokens = 0
@@ -80,6 +95,12 @@ class Task:
     def budget(self) -> Budget:
         """The lowest of each limit set on this task or above it; not what is left of it."""
         return Budget(**tightest(self._attempt.work.chain).model_dump())
+
+    @cached_property
+    def exchanges(self) -> tuple[Exchange, ...]:
+        """The earlier tasks of its conversation, oldest first."""
+        name = self._attempt.participant.name
+        return tuple(conversation.exchange_of(earlier, name) for earlier in self._earlier)
 
     @property
     def step_key(self) -> str:
@@ -131,7 +152,7 @@ class Task:
         self, target: Party, text: str = "", **options: Unpack[ChildOptions]
     ) -> Handle:
         """Open a child. It is canceled when this task ends, unless it is `detached`."""
-        return await delegate_child(self._attempt, target, text, options)
+        return await self._delegate(order_of(target, text, options, ChildOptions))
 
     @overload
     async def ask(
@@ -156,8 +177,45 @@ class Task:
         **options: Unpack[ChildOptions],
     ) -> Any:
         """Delegate, then wait for the result."""
-        handle = await delegate_child(self._attempt, target, text, options)
+        handle = await self._delegate(order_of(target, text, options, ChildOptions))
         return await handle.result(returns=returns)
+
+    @blocking_in_threads
+    async def forward(
+        self, target: Party, text: str | None = None, **options: Unpack[ChildOptions]
+    ) -> Any:
+        """Pass the work on, steering included. That result is this task's, whatever is returned."""
+        order = order_of(target, self.text if text is None else text, options, ChildOptions)
+        same = AnyOptions(
+            data=self.data,
+            artifacts=self.artifacts,
+            expectations=self.expectations,
+            route=self.route,
+            environment=self.environment,
+            conversation=str(ids.derive("forwarded", self.caller, self.conversation)),
+        )
+        theirs = "expectations" not in options
+        order = replace(order, options=same | order.options, checked_above=theirs)
+        watch, relay = await delegate_child(self._attempt, order), Background()
+        relay.spawn(conversation.pass_steering_on(self._attempt, watch))
+        try:
+            _, status = await watch.until()
+        finally:
+            await relay.cancel()
+        if error := status.error:
+            raise error
+        self._attempt.forwarded = status.output
+        return status.value
+
+    @blocking_in_threads
+    async def handle(self, task_id: UUID | str) -> Handle:
+        """A child of this task, or of an earlier one in its conversation. Any other is unknown."""
+        return Handle(await conversation.own_child(self._attempt, task_id))
+
+    @blocking_in_threads
+    async def steering(self, timeout: float | None = 0) -> list[str]:
+        """What its caller has added since the last look. With a `timeout`, waits for some."""
+        return await conversation.read_steering(self._attempt, timeout)
 
     @blocking_in_threads
     async def prompt(
@@ -238,6 +296,9 @@ class Task:
         chain, loose = self._attempt.work.chain, self._loose_tokens
         self._attempt.count_tokens(in_step, loose)
         return self._store(lambda tx, row: attempts.record_usage(tx, row, chain, in_step, loose))
+
+    async def _delegate(self, order: Order) -> Handle:
+        return Handle(await delegate_child(self._attempt, order))
 
     def _store(self, job: Callable[[Tx, TaskRow], None]) -> Awaitable[None]:
         attempt = self._attempt

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from uuid import UUID
 
 from bus.errors import BusError
-from bus.rules.assignment import Assignment
+from bus.rules.work import Work
 from bus.wire.envelope import AgentMessage
 from bus.wire.parcels import Parcel
 from bus.wire.traces import Trace, trace_in
@@ -87,7 +87,7 @@ def ambient() -> Trace | None:
     return (bridge and bridge.active()) or current_trace.get()
 
 
-def within(work: Assignment) -> Trace:
+def within(work: Work) -> Trace:
     """A task's steps and children stay in its trace, even where its handler began another."""
     for trace in (ambient(), current_trace.get()):
         if trace and trace.id == work.trace.id:
@@ -108,7 +108,7 @@ def sending(message: AgentMessage, topic: object) -> Span:
     return _start(ambient(), describe)
 
 
-def accepting(agent: str, work: Assignment, parcel: Parcel, since_ns: int) -> Span:
+def accepting(agent: str, work: Work, parcel: Parcel, since_ns: int) -> Span:
     """Short, so that it is exported long before its task ends, or crashes.
 
     A bare request's headers are not stored, so its replay could not join the trace that they name.
@@ -130,7 +130,7 @@ def processing(agent: str, message: AgentMessage, parcel: Parcel) -> Span:
     return _start(trace_in(parcel.headers), describe)
 
 
-def invoking(work: Assignment, attempt: int, parent: Trace) -> Span:
+def invoking(work: Work, attempt: int, parent: Trace) -> Span:
     def describe() -> _Description:
         name = f"invoke_agent {work.chain[-1].agent}"
         return name, "INTERNAL", _of_agent("invoke_agent", work) | {"bus.task.attempt": attempt}
@@ -138,7 +138,7 @@ def invoking(work: Assignment, attempt: int, parent: Trace) -> Span:
     return _start(parent, describe)
 
 
-def executing(work: Assignment, step: str) -> Span:
+def executing(work: Work, step: str) -> Span:
     def describe() -> _Description:
         attributes = _of_agent("execute_tool", work) | {"gen_ai.tool.name": step}
         return f"execute_tool {step}", "INTERNAL", attributes
@@ -193,10 +193,12 @@ def _messaging(
     return f"{operation} {destination}", "CONSUMER" if incoming else "PRODUCER", attributes
 
 
-def _of_agent(operation: str, work: Assignment) -> dict[str, str | int]:
+def _of_agent(operation: str, work: Work) -> dict[str, str | int]:
     return {
         "gen_ai.operation.name": operation,
         "gen_ai.agent.name": work.chain[-1].agent,
-        "gen_ai.conversation.id": work.origin.conversation or str(work.chain[0].task),
+        "gen_ai.conversation.id": work.origin.conversation
+        or work.conversation
+        or str(work.chain[0].task),
         "bus.task.id": str(work.id),
     }

@@ -1,12 +1,13 @@
 """A task on its agent's side: accepted, ended, canceled, attached to."""
 
 import math
+from dataclasses import replace
 
-from bus.errors import Conflict, InvalidMessage, TaskCanceled
+from bus.errors import Conflict, InvalidMessage
 from bus.ledger.rows import UPDATES_PER_EPOCH, TaskRow
-from bus.rules.assignment import Assignment
 from bus.rules.ids import task_ref
-from bus.transactions import caller, reports
+from bus.rules.work import Work
+from bus.transactions import caller, conversations, holds, permits, reports, retries
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
 from bus.wire.context import State
@@ -16,12 +17,12 @@ from bus.wire.failures import as_failed
 from bus.wire.names import folded
 from bus.wire.notes import Attach, Progress, Stop
 from bus.wire.parcels import parcel_for
-from bus.wire.payloads import Metrics
-from bus.wire.results import Ending, deadline_passed, ending_of, result_message, stopped
+from bus.wire.payloads import ControlSignal, ExecutionRequest, Metrics, Signal
+from bus.wire.results import Ending, deadline_passed, ending_of, result_message, stop_error, stopped
 
 
 def accept(
-    tx: Tx, work: Assignment, message: AgentMessage, body: bytes, longest: float | None
+    tx: Tx, work: Work, message: AgentMessage, body: bytes, longest: float | None
 ) -> TaskRow | None:
     """Store a request. Returns the task if it is new, and now this process's to run."""
     task_id, reply_to = str(work.id), via(message).reply_to
@@ -34,27 +35,38 @@ def accept(
     row.deadline = min(deadline, tx.now + longest) if longest else deadline
     row.bare, row.fingerprint = int(work.bare), work.fingerprint
     row.owner, row.attempt, row.running = tx.seat.process.id, 1, 1
+    row.conversation, row.turn = work.conversation, work.turn
+    row.expects = int(work.request.expectations is not None)
     tx.store.insert(row)
-    tx.store.set_body(row.ref, body)
+    tx.store.set_body(row.ref, "request", body)
+    if work.retry_of:
+        retries.inherit(tx, row, work)
     if work.bare:
         details = {"text": work.request.command, "reply_to": reply_to, "deadline": row.deadline}
         tx.event(State.SUBMITTED, row, root=task_id, **details)
     if tombstone := next((r for r in rows if r.bare and r.fingerprint is None), None):
-        errors = ending_of(stored(tx.store.body(tombstone.ref))).errors
+        errors = ending_of(stored(tx.store.result(tombstone.ref))).errors
         finish(tx, row, Ending(State.CANCELED, errors=errors))
     elif tx.now >= row.deadline:
         finish(tx, row, deadline_passed(tx.seat.name, task_id))
+    else:
+        holds.refresh(tx, row)
     return row if row.ended_at is None else None
 
 
 def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
     """Write the final state, send the result, and cancel the children that are still open."""
     agent, tuning = tx.seat.name, tx.seat.tuning
-    children = [child for child in tx.store.children(row.ref) if not child.detached]
+    all_children, notices = tx.store.children(row.ref), tx.store.all_notices(row.id)
+    children = [child for child in all_children if not child.detached]
     if ending.out_of_time or tx.now >= row.deadline:
         # A child with the same deadline may have been told a moment sooner.
         awaited = {c.agent for c in children if (c.ended_at or math.inf) >= row.deadline}
         ending = deadline_passed(agent, row.id, awaited)
+    if (reports.STEERED, "") in notices:
+        ending = replace(ending, unread=len(tx.store.inputs(row.ref, unread_only=True)))
+    if (reports.AWAITED, "") in notices:
+        tx.touch(conversations.ended_subject(row.id))
     keep_until = max(row.expires_at, tx.now + tuning.retention)
     try:
         message = _result(tx, row, ending, keep_until)
@@ -66,9 +78,9 @@ def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
     tx.store.update(
         row, state=ending.state.value, ended_at=tx.now, prompts="[]", expires_at=keep_until
     )
-    tx.store.set_body(row.ref, body)
+    tx.store.set_body(row.ref, "result", body)
     tx.after(lambda: tx.seat.figures.count_ending(row))
-    for address in reports.audience(tx, row, for_result=True):
+    for address in reports.audience(tx, row, for_result=True, notices=notices):
         tx.send(parcel_for(message, body, address))
     tx.event(
         ending.state,
@@ -81,6 +93,9 @@ def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
     for child in children:
         why_stop = f"its parent ended as {ending.state}"
         caller.cancel(tx, child, why_stop, out_of_time=ending.out_of_time)
+    for child in all_children if row.paused else ():
+        if child.detached:  # Nothing else would ever release it.
+            holds.pass_down(tx, row, child)
 
 
 def unsendable(error: InvalidMessage, agent: str, task_id: str) -> Ending:
@@ -88,7 +103,7 @@ def unsendable(error: InvalidMessage, agent: str, task_id: str) -> Ending:
     return Ending(State.FAILED, errors=as_failed(why, agent, task_id))
 
 
-def cancel(tx: Tx, task_id: str, message: AgentMessage, reason: str | None) -> None:
+def stop(tx: Tx, task_id: str, message: AgentMessage, signal: ControlSignal) -> None:
     """End a task, or leave a tombstone for one that is still in the queue."""
     note = message.bus if isinstance(message.bus, Stop) else None
     sender, reply_to = folded(message.sender.agent_id), via(message).reply_to
@@ -107,8 +122,10 @@ def cancel(tx: Tx, task_id: str, message: AgentMessage, reason: str | None) -> N
     if note and note.deadline_passed:
         ending = deadline_passed(tx.seat.name, task_id)
     else:
-        why = f"canceled by {clip(sender, 80)}" + (f": {clip(reason, 1000)}" if reason else "")
-        ending = stopped(State.CANCELED, TaskCanceled(why), tx.seat.name, task_id)
+        error = stop_error(
+            (note and note.by) or sender, signal.reason, skip=signal.signal is Signal.SKIP
+        )
+        ending = stopped(State.CANCELED, error, tx.seat.name, task_id)
     finish(tx, row, ending)
     tx.touch(row.ref)
 
@@ -144,7 +161,8 @@ def _blame(ending: Ending, task_id: str) -> dict[str, str | None]:
     cause = next((e.task_id for e in ending.errors if e.task_id not in (None, task_id)), None)
     first = ending.errors[0]
     blamed = {"cause": cause} if is_task_id(cause) else {"text": first.message}
-    return {"code": clip(first.code, MAX_TEXT), **blamed}
+    by = (first.details or {}).get("by")
+    return {"code": clip(first.code, MAX_TEXT), "by": by and clip(str(by), MAX_TEXT), **blamed}
 
 
 def _sent_by(rows: list[TaskRow], sender: str) -> TaskRow | None:
@@ -165,7 +183,7 @@ def _new_row(tx: Tx, task_id: str, sender: str, reply_to: str | None, until: flo
     )
 
 
-def _repeat(tx: Tx, row: TaskRow, work: Assignment, reply_to: str | None) -> None:
+def _repeat(tx: Tx, row: TaskRow, work: Work, reply_to: str | None) -> None:
     """A request that comes again is answered like an attach, unless it differs."""
     address = tx.seat.topology.reply_address(reply_to, work.caller, "mail")
     if address is None:
@@ -185,6 +203,8 @@ def _repeat(tx: Tx, row: TaskRow, work: Assignment, reply_to: str | None) -> Non
             _inform(tx, row, reply_to, reports.BARE_WATCHER if work.bare else reports.WATCHER)
         if not work.bare:
             reports.repeat_updates(tx, row, address, row.seq - 1)
+        if row.asks:  # Its owner may have lost the question along with its mailbox.
+            permits.repeat(tx, row)
 
 
 def _inform(tx: Tx, row: TaskRow, queue: str, kind: str) -> None:
@@ -203,7 +223,11 @@ def _result(tx: Tx, row: TaskRow, ending: Ending, until: float) -> AgentMessage:
         tokens_consumed=row.tokens,
         retry_count=max(0, row.attempt - 1),
     )
-    ttl = until - tx.now
+    ttl, expectations = until - tx.now, None
+    if row.expects and ending.state is State.COMPLETED and not row.bare:
+        request = stored(tx.store.request(row.ref)).payload
+        assert isinstance(request, ExecutionRequest)
+        expectations = request.expectations
     return result_message(
         ending,
         row.id,
@@ -213,4 +237,5 @@ def _result(tx: Tx, row: TaskRow, ending: Ending, until: float) -> AgentMessage:
         seq=row.seq + 1,
         bare=bool(row.bare),
         metrics=metrics,
+        expectations=expectations,
     )

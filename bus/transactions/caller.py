@@ -1,9 +1,10 @@
 """A task on its caller's side: opened, admitted, updated, ended, canceled."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from uuid import UUID
 
-from bus.errors import BusError, Conflict, NoRoute, TaskCanceled
+from bus.errors import BusError, Conflict, NoRoute
 from bus.ledger.rows import CallRow
 from bus.rules.lifecycle import takes_update
 from bus.transactions import reports
@@ -12,11 +13,22 @@ from bus.wire.codec import clip
 from bus.wire.context import Failure, State
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored
 from bus.wire.events import MAX_TEXT
-from bus.wire.notes import Admit, Attach, Closed, Outcome, Progress, Stop, Terms, Verdict
+from bus.wire.notes import Admit, Attach, Closed, Outcome, Progress, Stop, Stopping, Terms, Verdict
 from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ControlSignal, ExecutionRequest, Signal
-from bus.wire.results import Ending, deadline_passed, ending_of, result_message, stopped
+from bus.wire.results import (
+    MISSED,
+    Ending,
+    deadline_passed,
+    ending_of,
+    missed,
+    result_message,
+    stop_error,
+    stopped,
+)
+from bus.wire.topology import to_queue
 
+MAY_WRITE = 2
 _AT_ONCE = 200
 _MOST_TOKENS = 10**12  # A foreign agent's count must not overflow a sum.
 
@@ -31,8 +43,13 @@ class Draft:
     refusal: BusError | None = None  # Stands unless the task turns out to be on record.
 
 
-def open_call(tx: Tx, draft: Draft, ticket: str | None = None) -> tuple[CallRow, bool]:
-    """Record a delegation and send it on its way. Returns it, and whether it is new."""
+def open_call(
+    tx: Tx, draft: Draft, ticket: str | None = None, before: Callable[[Tx], None] | None = None
+) -> tuple[CallRow, bool]:
+    """Record a delegation and send it on its way. Returns it, and whether it is new.
+
+    `before` runs only for a new one, and may raise.
+    """
     row = draft.row
     known = tx.store.get(CallRow, row.id)
     if known and known.fingerprint == row.fingerprint:
@@ -45,16 +62,26 @@ def open_call(tx: Tx, draft: Draft, ticket: str | None = None) -> tuple[CallRow,
         )
     if draft.refusal:
         raise draft.refusal
+    if before:
+        before(tx)
     if known:  # Only its agent knows what the id first stood for.
         tx.store.forget(known)
     tx.store.insert(row)
-    tx.store.set_body(row.id, draft.body)
+    tx.store.set_body(row.id, "request", draft.body)
     _note_submission(tx, row, draft.message)
     if row.admitted:
         _send_request(tx, row, draft.message, draft.body, ticket)
     else:
         _ask_keeper(tx, row, draft.message)
     return row, True
+
+
+def send_admitted(tx: Tx, row: CallRow) -> None:
+    tx.store.update(row, admitted=1)
+    body = tx.store.request(row.id)
+    _send_request(tx, row, stored(body), body, None)
+    tx.event("admitted", row)
+    tx.touch(row.id)
 
 
 def adopt(tx: Tx, row: CallRow) -> None:
@@ -78,11 +105,17 @@ def send_again(tx: Tx, row: CallRow, ticket: str | None = None) -> bool:
     elif row.fingerprint is None:
         attach(tx, row, row.seq)
     else:
-        body = tx.store.body(row.id)
+        message = stored(body := tx.store.request(row.id))
         if row.admitted:
-            _send_request(tx, row, stored(body), body, ticket)
+            if (unbound := _without_ended_predecessor(tx, message)) is not message:
+                message, body = unbound, unbound.to_json()
+            _send_request(tx, row, message, body, ticket)
+            for signal in sorted(
+                map(stored, tx.store.memos(row.id).values()), key=lambda m: m.timestamp
+            ):
+                tx.post(signal, tx.seat.topology.address(row.agent, "mail"))
             return True
-        _ask_keeper(tx, row, stored(body))
+        _ask_keeper(tx, row, message)
     return False
 
 
@@ -100,20 +133,38 @@ def follow_takeover(tx: Tx, agent: str, epoch: int) -> None:
 
 
 def cancel(
-    tx: Tx, row: CallRow, reason: str | None, *, out_of_time: bool = False, home: str | None = None
+    tx: Tx,
+    row: CallRow,
+    reason: str | None,
+    *,
+    out_of_time: bool = False,
+    skip: bool = False,
+    by: str | None = None,
+    home: str | None = None,
 ) -> None:
+    """`home` is the mailbox of the task's own caller, if that is another."""
     if row.ended_at is not None:
         return
+    by = by or tx.seat.name
     if not row.admitted:
-        why = TaskCanceled(f"canceled before it was admitted: {reason or 'no reason given'}")
-        ending = stopped(State.CANCELED, why, row.agent, row.id)
+        ending = stopped(State.CANCELED, stop_error(by, reason, skip=skip), row.agent, row.id)
         _end_here(tx, row, deadline_passed(row.agent, row.id) if out_of_time else ending)
         return
     if row.canceled_at is None and not out_of_time:
-        tx.store.update(row, canceled_at=tx.now, cancel_reason=reason)
+        stop = {"canceled_by": clip(by, 80), "cancel_reason": reason, "skipped": int(skip)}
+        tx.store.update(row, canceled_at=tx.now, **stop)
         tx.event("canceling", row)
         tx.touch(row.id)
     _send_stop(tx, row, out_of_time=out_of_time, home=home)
+    if home and home != tx.seat.mailbox and not out_of_time:
+        note = Stopping(reason=row.cancel_reason, skip=bool(row.skipped))
+        tx.post(tx.note(note, row.caller, row.id, row.expires_at), to_queue(home))
+
+
+def on_stopping(tx: Tx, call_id: str, sender: str, note: Stopping) -> None:
+    row = tx.store.get(CallRow, call_id)
+    if row and row.canceled_at is None:
+        cancel(tx, row, note.reason, skip=note.skip, by=sender)
 
 
 def give_up(tx: Tx, row: CallRow) -> None:
@@ -147,12 +198,11 @@ def on_verdict(tx: Tx, call_id: str, verdict: Verdict) -> None:
             tx.tell(verdict.chain[0].agent, Closed(chain=verdict.chain), row.id, row.expires_at)
     elif verdict.refusal:
         refuse(tx, row, verdict.refusal)
-    else:
-        tx.store.update(row, admitted=1)
-        body = tx.store.body(row.id)
-        _send_request(tx, row, stored(body), body, None)
-        tx.event("admitted", row)
+    elif row.writes:  # The handler commits its own write with the request.
+        tx.store.update(row, writes=MAY_WRITE)
         tx.touch(row.id)
+    else:
+        send_admitted(tx, row)
 
 
 def on_update(tx: Tx, call_id: str, note: Progress) -> None:
@@ -162,7 +212,7 @@ def on_update(tx: Tx, call_id: str, note: Progress) -> None:
     if note.seq:
         tx.store.add_update(row.id, note.seq, note.model_dump_json().encode())
     if takes_update(row.state, row.seq, note.state, note.seq):
-        tx.store.update(row, state=note.state.value, seq=note.seq)
+        tx.store.update(row, state=note.state.value, seq=note.seq, paused=note.paused)
         _settle(tx, row, note.tokens, reports.write_prompts(note.prompts))
     elif row.seq < 0 and row.ended_at is None:
         tx.store.update(row, seq=0)
@@ -182,7 +232,7 @@ def on_result(tx: Tx, call_id: str, message: AgentMessage, body: bytes) -> bool:
 def on_unroutable(tx: Tx, row: CallRow) -> None:
     error = NoRoute(f"the queue of {row.agent!r} is gone; start that agent again")
     ending = stopped(State.REJECTED, error, row.agent, row.id)
-    if row.parent is None:
+    if row.parent is None and not row.writes:
         tx.store.forget(row)  # Its key is free again.
         tx.touch(row.id)
         _note_ending(tx, row, ending)
@@ -194,6 +244,31 @@ def refuse(tx: Tx, row: CallRow, refusal: Failure) -> None:
     refusal = refusal.model_copy(update={"agent": row.agent, "task_id": row.id})
     tx.store.update(row, counted=0)
     _end_here(tx, row, Ending(State.REJECTED, errors=(refusal,)))
+
+
+def withdraw(tx: Tx, row: CallRow, veto: Failure) -> None:
+    """For a child that was admitted, and whose write was then vetoed."""
+    if row.ended_at is not None:
+        return
+    chain = _terms(stored(tx.store.request(row.id))).chain
+    tx.tell(chain[0].agent, Closed(chain=chain, unused=True), row.id, row.expires_at)
+    refuse(tx, row, veto)
+
+
+def record_check(tx: Tx, call_id: str, broken: Sequence[Sequence[str]]) -> None:
+    """The first verdict stands, so every reader and every replay sees the same."""
+    row = tx.store.get(CallRow, call_id)
+    if row is None or not row.unchecked:
+        return
+    tx.store.update(row, unchecked=0, state=(State.FAILED if broken else State.COMPLETED).value)
+    if broken:
+        ending = missed(ending_of(stored(tx.store.result(row.id))), broken, row.agent, row.id)
+        metrics = ending.output.metrics if ending.output else None
+        failed = result_message(
+            ending, row.id, row.agent, row.caller, ttl=0, seq=row.seq, metrics=metrics
+        )
+        tx.store.set_body(row.id, "result", failed.to_json())
+        tx.event(State.FAILED, row, code=MISSED, text=ending.errors[0].message)
 
 
 def _end_here(tx: Tx, row: CallRow, ending: Ending) -> None:
@@ -218,17 +293,43 @@ def _note_ending(tx: Tx, row: CallRow, ending: Ending) -> None:
 
 def _end(tx: Tx, row: CallRow, message: AgentMessage, body: bytes) -> None:
     if row.counted:
-        chain = _terms(stored(tx.store.body(row.id))).chain
+        chain = _terms(stored(tx.store.request(row.id))).chain
         tx.tell(chain[0].agent, Closed(chain=chain), row.id, row.expires_at)
     ending = ending_of(message)
     if not (isinstance(message.bus, Outcome) and message.bus.in_events):
         _note_ending(tx, row, ending)
     seq = message.bus.seq if isinstance(message.bus, Outcome) else max(row.seq, 0) + 1
     keep_until = max(row.expires_at, tx.now + tx.seat.tuning.retention)
-    tx.store.update(row, state=ending.state.value, seq=seq, ended_at=tx.now, expires_at=keep_until)
-    tx.store.set_body(row.id, body)
+    unchecked = int(ending.state is State.COMPLETED and _needs_check(row, message, ending))
+    tx.store.update(
+        row,
+        state=ending.state.value,
+        seq=seq,
+        ended_at=tx.now,
+        expires_at=keep_until,
+        unchecked=unchecked,
+    )
+    tx.store.set_body(row.id, "result", body)
     _settle(tx, row, (ending.output and ending.output.metrics.tokens_consumed) or 0, "[]")
     tx.touch(row.id)
+
+
+def _needs_check(row: CallRow, message: AgentMessage, ending: Ending) -> bool:
+    echoed = isinstance(message.bus, Outcome) and message.bus.expectations is not None
+    artifacts = ending.output.artifacts if ending.output else ()
+    expects = row.expects or (echoed and row.fingerprint is None)
+    return bool(expects) or any(artifact.checksum for artifact in artifacts)
+
+
+def _without_ended_predecessor(tx: Tx, message: AgentMessage) -> AgentMessage:
+    """A ledger that has taken the agent over would wait for that task for ever."""
+    terms = _terms(message)
+    *above, own = terms.chain
+    before = own.follows and tx.store.get(CallRow, str(own.follows))
+    if own.follows is None or (before and before.ended_at is None):
+        return message
+    chain = (*above, own.model_copy(update={"follows": None}))
+    return message.model_copy(update={"bus": terms.model_copy(update={"chain": chain})})
 
 
 def _settle(tx: Tx, row: CallRow, tokens: int, prompts: str) -> None:
@@ -257,6 +358,11 @@ def _note_submission(tx: Tx, row: CallRow, message: AgentMessage) -> None:
         parent=terms.chain[-2].task if row.parent else None,
         root=terms.chain[0].task,
         detached=bool(row.detached) or None,
+        owned=bool(row.owned) or None,
+        conversation=row.conversation,
+        turn=row.turn or None,
+        follows=terms.chain[-1].follows,
+        retry_of=terms.retry_of,
         trace=terms.trace,
         reply_to=tx.seat.mailbox,
         deadline=row.deadline,
@@ -281,10 +387,14 @@ def _send_stop(tx: Tx, row: CallRow, *, out_of_time: bool = False, home: str | N
         MessageType.REQUEST,
         tx.seat.name,
         row.agent,
-        ControlSignal(signal=Signal.CANCEL, reason=row.cancel_reason),
+        ControlSignal(
+            signal=Signal.SKIP if row.skipped else Signal.CANCEL, reason=row.cancel_reason
+        ),
         ttl=tx.ttl_until(row.expires_at),
         correlation_id=UUID(row.id),
-        note=Stop(caller=row.caller, reply_to=home, deadline_passed=out_of_time),
+        note=Stop(
+            caller=row.caller, reply_to=home, deadline_passed=out_of_time, by=row.canceled_by
+        ),
     )
     tx.post(message, tx.seat.topology.address(row.agent, "mail"), tx.seat.mailbox)
 
@@ -297,4 +407,4 @@ def _terms(message: AgentMessage) -> Terms:
 def _lost_to_conflict(tx: Tx, row: CallRow) -> bool:
     if row.state != State.REJECTED:
         return False
-    return isinstance(ending_of(stored(tx.store.body(row.id))).error, Conflict)
+    return isinstance(ending_of(stored(tx.store.result(row.id))).error, Conflict)

@@ -9,7 +9,7 @@ from uuid import UUID
 from pydantic import TypeAdapter
 
 from bus.ledger.rows import MemberRow, ScopeRow
-from bus.rules.admission import Admission, Spent, admit, capped, is_stuck, token_refusal
+from bus.rules.admission import Judgement, Spent, admit, capped, is_stuck, token_refusal
 from bus.transactions.tx import Tx
 from bus.wire.context import Failure, Hop
 from bus.wire.notes import Exhausted, Verdict
@@ -22,17 +22,17 @@ _COUNTED = ("turns", "tokens", "open_tasks")
 def on_admit(tx: Tx, chain: Chain, until: float) -> None:
     member = _member(tx, chain)
     if member is None:
-        admission = _judge(tx, chain)
-        if admission.refusal is None:
+        judgement = _judge(tx, chain)
+        if judgement.refusal is None:
             member = _add_member(tx, chain, "waiting", until)
-        _apply(tx, chain, member, admission, until)
+        _apply(tx, chain, member, judgement, until)
     elif member.state == "withdrawn":
         _answer(tx, chain, admit(chain, {}, stopped_above=True).refusal, until)
     elif member.state != "waiting":  # Asked again: it costs nothing.
         _answer(tx, chain, None, until)
 
 
-def on_closed(tx: Tx, chain: Chain, until: float) -> None:
+def on_closed(tx: Tx, chain: Chain, until: float, *, unused: bool = False) -> None:
     member = _member(tx, chain)
     if member is None:  # It overtook its own request for admission.
         _add_member(tx, chain, "withdrawn", until)
@@ -42,6 +42,8 @@ def on_closed(tx: Tx, chain: Chain, until: float) -> None:
         tx.store.update(member, state="closed")
         for scope in _scopes(tx, chain[0], capped(chain[:-1], "open_tasks"), until):
             tx.store.update(scope, open_tasks=scope.open_tasks - 1)
+        for scope in _scopes(tx, chain[0], capped(chain[:-1], "turns") if unused else (), until):
+            tx.store.update(scope, turns=scope.turns - 1)
         _let_in(tx, chain[0].task)
 
 
@@ -62,7 +64,7 @@ def on_usage(tx: Tx, chain: Chain, total: int, until: float) -> None:
                 tx.tell(task.agent, Exhausted(refusal=refusal), task.task, until)
 
 
-def _judge(tx: Tx, chain: Chain) -> Admission:
+def _judge(tx: Tx, chain: Chain) -> Judgement:
     root = str(chain[0].task)
     spent = {
         hop.task: Spent(scope.turns, scope.open_tasks, scope.tokens)
@@ -72,35 +74,39 @@ def _judge(tx: Tx, chain: Chain) -> Admission:
     roots = tx.store.tasks_with_id(root)
     ended = bool(roots) and all(row.ended_at is not None for row in roots)
     stopped = ended and not any(hop.detached for hop in chain)
-    admission = admit(chain, spent, stopped_above=stopped)
-    if admission.full and _would_deadlock(tx, root, admission.full, chain[-2].task):
-        return admit(chain, spent, stuck={admission.full})
-    return admission
+    judgement = admit(chain, spent, stopped_above=stopped)
+    if judgement.full and _would_deadlock(tx, root, judgement.full, chain[-2].task):
+        return admit(chain, spent, stuck={judgement.full})
+    return judgement
 
 
 def _would_deadlock(tx: Tx, root: str, scope: UUID, asker: UUID) -> bool:
-    members = {UUID(m.id): UUID(m.parent) for m in _open_beneath(tx, root, scope)}
+    beneath = _open_beneath(tx, root, scope)
+    members = {UUID(m.id): UUID(m.parent) for m in beneath}
     # A detached task outlives its parent, and still holds a place in the scope.
     tree: dict[UUID, UUID | None] = {scope: None}
     tree |= {task: parent if parent in members else scope for task, parent in members.items()}
     if asker in tree.values():  # One of its children may yet end.
         return False
     asking = {task for task in tree if tx.store.first_waiting_child(root, str(task))}
-    return is_stuck(tree, asking | {asker})
+    following = {
+        UUID(m.id) for m in beneath if "follows" in m.chain and _chain_of(m)[-1].follows in members
+    }
+    return is_stuck(tree, asking | following | {asker})
 
 
 def _apply(
-    tx: Tx, chain: Chain, member: MemberRow | None, admission: Admission, until: float
+    tx: Tx, chain: Chain, member: MemberRow | None, judgement: Judgement, until: float
 ) -> None:
-    if admission.kind == "wait":
+    if judgement.kind == "wait":
         return
-    if member and admission.refusal:
+    if member and judgement.refusal:
         tx.store.delete(MemberRow, member.root, member.id)
     elif member:
         tx.store.update(member, state="open")
         for scope in _scopes(tx, chain[0], capped(chain[:-1], *_COUNTED), until):
             tx.store.update(scope, turns=scope.turns + 1, open_tasks=scope.open_tasks + 1)
-    _answer(tx, chain, admission.refusal, until)
+    _answer(tx, chain, judgement.refusal, until)
 
 
 def _let_in(tx: Tx, root: UUID) -> None:
@@ -108,12 +114,12 @@ def _let_in(tx: Tx, root: UUID) -> None:
     for parent in tx.store.waiting_parents(str(root)):
         while member := tx.store.first_waiting_child(str(root), parent):
             chain = _chain_of(member)
-            admission = _judge(tx, chain)
-            if admission.full == root:
+            judgement = _judge(tx, chain)
+            if judgement.full == root:
                 return
-            if admission.kind == "wait":
+            if judgement.kind == "wait":
                 break
-            _apply(tx, chain, member, admission, member.expires_at)
+            _apply(tx, chain, member, judgement, member.expires_at)
 
 
 def _answer(tx: Tx, chain: Chain, refusal: Failure | None, until: float) -> None:

@@ -7,13 +7,23 @@ from typing import TypeVar
 
 from bus.ledger.rows import CallRow
 from bus.rules.routing import subject_of
-from bus.transactions import callee, caller, keeper, prompts
+from bus.transactions import (
+    callee,
+    caller,
+    controls,
+    conversations,
+    keeper,
+    permits,
+    prompts,
+    sharing,
+)
 from bus.transactions.attempts import EXHAUSTED
 from bus.transactions.tx import Tx
 from bus.wire import notes
 from bus.wire.envelope import AgentMessage, MessageType, expires_at
+from bus.wire.names import folded
 from bus.wire.parcels import Parcel
-from bus.wire.payloads import ControlSignal, ExecutionResult
+from bus.wire.payloads import ContextUpdate, ControlSignal, ExecutionResult
 from bus.wire.topology import Address
 
 log = logging.getLogger("bus")
@@ -38,18 +48,33 @@ def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
             return caller.on_result(tx, task_id, message, body) or was_ours
         case _, notes.Progress() as note:
             caller.on_update(tx, task_id, note)
+        case _, notes.Permit() as note:
+            permits.on_permit(tx, task_id, note)
+        case _, notes.Stopping() as note:
+            caller.on_stopping(tx, task_id, folded(message.sender.agent_id), note)
         case _ if not tx.seat.is_agent:
             return False
-        case ControlSignal(reason=reason), _:
-            callee.cancel(tx, task_id, message, reason)
+        case ControlSignal() as signal, _:
+            controls.on_control(tx, subject_of(message), message, signal)
+        case _, notes.Steer() as note:
+            controls.send_receipt(tx, message, conversations.on_steer(tx, task_id, message, note))
+        case _, notes.Share() as note:
+            sharing.on_share(tx, task_id, message, note)
+        case _, notes.Shared() as note:
+            sharing.on_shared(tx, task_id, note)
+        case ContextUpdate(), None:
+            row = callee.find(tx, task_id, folded(message.sender.agent_id), None)
+            if row is None:
+                return False
+            sharing.on_bare_update(tx, row, message)
         case _, notes.Attach() as note:
             callee.attach(tx, task_id, message, note)
         case _, notes.Answer() as note:
             prompts.on_answer(tx, task_id, message, note)
         case _, notes.Admit(chain=chain):
             keeper.on_admit(tx, chain, until)
-        case _, notes.Closed(chain=chain):
-            keeper.on_closed(tx, chain, until)
+        case _, notes.Closed(chain=chain, unused=unused):
+            keeper.on_closed(tx, chain, until, unused=unused)
         case _, notes.Usage(chain=chain, tokens=tokens):
             keeper.on_usage(tx, chain, tokens, until)
         case _, notes.Verdict() as note:

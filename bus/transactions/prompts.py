@@ -9,13 +9,12 @@ from bus.errors import Refused
 from bus.ledger.rows import CallRow, TaskRow
 from bus.rules.prompts import checked_answer
 from bus.transactions import callee, reports
+from bus.transactions.controls import send_receipt
 from bus.transactions.tx import Tx
 from bus.wire.context import Prompt
-from bus.wire.envelope import AgentMessage, MessageType, answering, via
-from bus.wire.failures import describe
+from bus.wire.envelope import AgentMessage, via
 from bus.wire.names import folded
-from bus.wire.notes import Answer, Receipt
-from bus.wire.topology import to_queue
+from bus.wire.notes import Answer
 
 
 class Question(TypedDict, total=False):
@@ -95,12 +94,12 @@ def on_answer(tx: Tx, task_id: str, message: AgentMessage, note: Answer) -> None
             reports.read_prompts(row.prompts) if row else (), note.prompt, note.value
         )
     except Refused as refusal:
-        _send_receipt(tx, message, Receipt(errors=describe(refusal, tx.seat.name, task_id)))
+        send_receipt(tx, message, refusal)
         return
     assert row
     if str(prompt.task_id) == row.id:
         close(tx, row, prompt.id, Question(answer=note.value))
-        _send_receipt(tx, message, Receipt())
+        send_receipt(tx, message)
         return
     for child in tx.store.asking_children(row.ref):
         if prompt in reports.read_prompts(child.prompts):
@@ -108,8 +107,3 @@ def on_answer(tx: Tx, task_id: str, message: AgentMessage, note: Answer) -> None
             passed = tx.note(onward, child.agent, child.id, child.expires_at)
             passed = passed.model_copy(update={"id": message.id})  # The receipt will name this id.
             tx.post(passed, tx.seat.topology.address(child.agent, "mail"), via(message).reply_to)
-
-
-def _send_receipt(tx: Tx, answer: AgentMessage, receipt: Receipt) -> None:
-    if queue := via(answer).reply_to:
-        tx.post(answering(answer, MessageType.ACK, None, tx.seat.name, receipt), to_queue(queue))

@@ -73,14 +73,14 @@ def claim(tx: Tx, limit: int) -> tuple[list[tuple[TaskRow, bytes]], bool]:
     claimed = []
     orphans = tx.store.orphans(limit)
     for row in orphans:
-        body = tx.store.body(row.ref)
+        body = tx.store.request(row.ref)
         if tx.now >= row.deadline:
             callee.finish(tx, row, deadline_passed(tx.seat.name, row.id))
         elif crashes.is_fatal(row.crashes):
             _fail_poison(tx, row, body)
         else:
             tx.store.update(row, owner=tx.seat.process.id, attempt=row.attempt + 1)
-            tx.event("resumed", row, attempt=row.attempt)
+            tx.event("replayed", row, attempt=row.attempt)
             claimed.append((row, body))
     return claimed, len(orphans) == limit
 

@@ -15,6 +15,7 @@ from bus.wire.topology import Address, to_queue
 MAX_WATCHERS = 100
 MAX_PROMPTS = 100
 WATCHER, BARE_WATCHER = "watcher", "bare watcher"
+AWAITED, STEERED = "awaited", "steered"
 _PROMPTS = TypeAdapter(tuple[Prompt, ...], config={"defer_build": True})
 
 
@@ -30,6 +31,10 @@ def announce(tx: Tx, row: TaskRow) -> None:
     """The first update. A task that ends at once never sends it."""
     if row.state == State.SUBMITTED:
         _update(tx, row, ())
+
+
+def restate(tx: Tx, row: TaskRow) -> None:
+    _update(tx, row, read_prompts(row.prompts))
 
 
 def report(tx: Tx, row: TaskRow, text: str, step: str | None) -> None:
@@ -52,11 +57,12 @@ def show_prompts(tx: Tx, row: TaskRow, own: Sequence[Prompt]) -> None:
         _update(tx, row, prompts)
 
 
-def audience(tx: Tx, row: TaskRow, *, for_result: bool) -> set[Address]:
-    queues = tx.store.notices(row.id, WATCHER)
-    addresses = {to_queue(queue) for queue in queues}
-    if for_result:
-        addresses |= {to_queue(queue) for queue in tx.store.notices(row.id, BARE_WATCHER)}
+def audience(
+    tx: Tx, row: TaskRow, *, for_result: bool, notices: list[tuple[str, str]] | None = None
+) -> set[Address]:
+    kinds = (WATCHER, BARE_WATCHER) if for_result else (WATCHER,)
+    notices = tx.store.all_notices(row.id) if notices is None else notices
+    addresses = {to_queue(queue) for kind, queue in notices if kind in kinds}
     home = tx.seat.topology.reply_address(row.reply_to, row.caller, "mail")
     # A bare cancel that overtook its task is not answered: the request will be, when it comes.
     if home and (not row.bare or (for_result and row.fingerprint)):
@@ -71,7 +77,7 @@ def watch(tx: Tx, task_id: str, queue: str, expires_at: float, kind: str = WATCH
 
 
 def repeat_result(tx: Tx, row: TaskRow, address: Address) -> None:
-    body = tx.store.body(row.ref)
+    body = tx.store.result(row.ref)
     tx.send(parcel_for(stored(body), body, address))
 
 
@@ -81,7 +87,14 @@ def repeat_updates(tx: Tx, row: TaskRow, address: Address, after: int) -> None:
     if not notes and row.ended_at is None:
         started = row.state != State.SUBMITTED
         prompts = read_prompts(row.prompts)
-        notes = [Progress(state=State(row.state), seq=row.seq if started else 0, prompts=prompts)]
+        notes = [
+            Progress(
+                state=State(row.state),
+                seq=row.seq if started else 0,
+                prompts=prompts,
+                paused=row.paused,
+            )
+        ]
     for note in reversed(notes):
         tx.post(tx.note(note, row.caller, row.id, row.expires_at), address)
 
@@ -98,7 +111,13 @@ def _update(
         tx.event(state, row, seq=row.seq + 1, attempt=row.attempt, accepted=row.created_at)
     tx.store.update(row, state=state.value, seq=row.seq + 1, prompts=write_prompts(prompts))
     note = Progress(
-        state=state, seq=row.seq, text=text, step=step, prompts=prompts, tokens=row.tokens
+        state=state,
+        seq=row.seq,
+        text=text,
+        step=step,
+        prompts=prompts,
+        tokens=row.tokens,
+        paused=row.paused,
     )
     tx.store.add_update(row.ref, row.seq, note.model_dump_json().encode())
     message = tx.note(note, row.caller, row.id, row.expires_at)

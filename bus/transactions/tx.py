@@ -32,6 +32,8 @@ class Seat:
     tuning: Tuning
     process: ProcessRow
     is_agent: bool
+    is_owner: bool = False
+    paused: str | None = None  # Why the agent takes no tasks.
     ledger_id: str = ""
     epoch: int = 1
     hide_text: bool = False
@@ -51,10 +53,24 @@ class Seat:
         """The subject that is touched when work has lost its process."""
         return f"orphans:{self.ledger_id}"
 
-    def note(self, note: AnyNote, to: str, about: UUID | str, ttl: float) -> AgentMessage:
+    @property
+    def intake(self) -> str:
+        """The same, when the agent has been paused or resumed."""
+        return f"intake:{self.ledger_id}"
+
+    @property
+    def rulings(self) -> str:
+        """The same, when a task awaits its owner's word."""
+        return f"rulings:{self.ledger_id}"
+
+    def note(
+        self, note: AnyNote, to: str, about: UUID | str, ttl: float, payload: object = None
+    ) -> AgentMessage:
         """An Ack that carries a note about a task."""
         ttl, task_id = max(ttl, self.tuning.timeout), UUID(str(about))
-        return compose(MessageType.ACK, self.name, to, ttl=ttl, correlation_id=task_id, note=note)
+        return compose(
+            MessageType.ACK, self.name, to, payload, ttl=ttl, correlation_id=task_id, note=note
+        )
 
     def ticket(self) -> str:
         """The id for an outbox row. They sort in the order of issue."""
@@ -85,9 +101,16 @@ class Tx:
     def note(self, note: AnyNote, to: str, about: UUID | str, expires_at: float) -> AgentMessage:
         return self.seat.note(note, to, about, expires_at - self.now)
 
-    def tell(self, agent: str, note: AnyNote, about: UUID | str, expires_at: float) -> None:
+    def tell(
+        self,
+        agent: str,
+        note: AnyNote,
+        about: UUID | str,
+        expires_at: float,
+        payload: object = None,
+    ) -> None:
         """A note to an agent. One to this agent is handled within the transaction."""
-        message = self.note(note, agent, about, expires_at)
+        message = self.seat.note(note, agent, about, expires_at - self.now, payload)
         if self.seat.is_agent and agent == self.seat.name:
             self.to_self.append(message)
         else:

@@ -17,7 +17,7 @@ class Card(Model):
     process: str = ""
     at: Timestamp
     heartbeat: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 5.0
-    status: Literal["serving", "full", "standby", "left", "retired"] = "serving"
+    status: Literal["serving", "full", "paused", "standby", "left", "retired"] = "serving"
     description: str = ""
     roles: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()

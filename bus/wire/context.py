@@ -1,18 +1,19 @@
 """What a task knows of its place in a tree, and what it reports back."""
 
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from uuid import UUID
 
 from pydantic import Field, StrictBool, ValidationError, field_validator
 
 from bus.errors import InvalidMessage
 from bus.wire.codec import explain
-from bus.wire.fields import Count, Model
+from bus.wire.fields import Count, Model, optional
 
 Positive = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
 Label = Annotated[str, Field(max_length=1000)]
+Key = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
 
 
 class State(StrEnum):
@@ -70,6 +71,31 @@ class Hop(Model):
     agent: Name
     budget: Limits = Field(default_factory=Limits)
     detached: StrictBool = False
+    follows: UUID | None = optional()  # It starts only when that task has ended.
+
+
+class Route(Model):
+    """The model that a task should use. What is `None`, or blank, is left to its agent."""
+
+    provider: Label | None = None
+    model: Label | None = None
+    thinking_effort: Literal["none", "low", "medium", "high", "max"] | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: Any) -> Any:
+        return value.strip() or None if isinstance(value, str) else value
+
+
+class Assignment(Model):
+    """The names under which an owner started a task."""
+
+    owner: Name
+    instance: Key
+    attempt: Count
+    assignment: Key
+    participant: Key
+    generation: Count
 
 
 class Button(Model):
@@ -102,3 +128,4 @@ class Failure(Model):
     type: str | None = None
     agent: str | None = None
     task_id: str | None = None
+    details: dict[str, Any] | None = optional()

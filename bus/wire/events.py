@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
 
-from bus.wire.context import Button, Name
+from bus.wire.context import Button, Key, Name
 from bus.wire.fields import Count, Model
 
 VERSION: Literal[1] = 1
@@ -44,6 +44,12 @@ class Event(Model):
     prompt: _Id | None = None
     buttons: Annotated[tuple[Button, ...], Field(max_length=50)] = ()
     detached: bool = False
+    owned: bool = False
+    conversation: Key | None = None
+    turn: Count = 0
+    follows: _Id | None = None
+    retry_of: _Id | None = None
+    by: _Word | None = None
     epoch: Count = 1
     seq: Count = 0
     attempt: Count = 0

@@ -11,7 +11,9 @@ from bus.wire.context import Failure
 MAX_CAUSES = 24
 MAX_TEXT = 4000
 _OURS = {
-    cls.__name__: cls for cls in BusError.__subclasses__() if cls.__module__ == errors.__name__
+    cls.__name__: cls
+    for cls in vars(errors).values()
+    if isinstance(cls, type) and issubclass(cls, BusError) and cls is not BusError
 }
 
 
@@ -44,6 +46,9 @@ def revive(failures: Sequence[Failure], top: type[BusError] | None = None) -> Bu
     error = cls(first.message, code=first.code, agent=first.agent, task_id=first.task_id)
     if isinstance(error, TaskFailed) and first.type not in _OURS:
         error.error_type = first.type
+    for name in cls._details:
+        if first.details and name in first.details:
+            setattr(error, name, first.details[name])
     error.__cause__ = revive(rest) if rest else None
     return error
 
@@ -59,8 +64,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _one(error: BaseException, agent: str | None, task_id: str | None) -> Failure:
-    name = type(error).__name__
+    name, details = type(error).__name__, None
     if isinstance(error, BusError):
+        details = {key: value for key in error._details if (value := getattr(error, key))} or None
         code, message = error.code, error.message
         name = getattr(error, "error_type", None) or name
         if error.agent or error.task_id:
@@ -68,7 +74,12 @@ def _one(error: BaseException, agent: str | None, task_id: str | None) -> Failur
     else:
         code, message = TaskFailed.default_code, f"{name}: {_text(error)}".removesuffix(": ")
     return Failure(
-        code=code, message=clip(message, MAX_TEXT), type=name, agent=agent, task_id=task_id
+        code=code,
+        message=clip(message, MAX_TEXT),
+        type=name,
+        agent=agent,
+        task_id=task_id,
+        details=details,
     )
 
 

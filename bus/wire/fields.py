@@ -40,6 +40,11 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
+def optional(default: Any = None) -> Any:
+    """A field of ours that is left out while it has its default."""
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 def _json_value(value: Any, info: ValidationInfo) -> Any:
     return value if value is None or info.context is PARSED else plain(value)
 

@@ -6,6 +6,7 @@ from bus.errors import InvalidMessage
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 MAX_KEY_BYTES = 255
+UNNAMED = "anonymous"
 
 
 def is_name(text: object) -> bool:

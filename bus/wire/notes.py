@@ -5,10 +5,13 @@ from uuid import UUID
 
 from pydantic import Field, StrictBool, field_validator
 
-from bus.wire.context import Failure, Hop, Label, Origin, Prompt, State
-from bus.wire.fields import Count, Json, Model, Timestamp
+from bus.wire.context import Assignment, Failure, Hop, Key, Label, Origin, Prompt, Route, State
+from bus.wire.fields import I64, Count, Json, Model, Timestamp, optional
+from bus.wire.payloads import Expectations
 
 VERSION = 1
+MAX_STEERING_TEXT = 65_536
+Source = Literal["own", "above", "owner"]
 Chain = Annotated[tuple[Hop, ...], Field(min_length=1)]
 
 
@@ -34,9 +37,16 @@ class Terms(_Note):
     requester: Label | None = None
     trace: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
     # The W3C context of the span that sent it. One that cannot be read is ignored, not refused.
-    traceparent: Label | None = Field(default=None, exclude_if=lambda text: text is None)
-    tracestate: Label | None = Field(default=None, exclude_if=lambda text: text is None)
+    traceparent: Label | None = optional()
+    tracestate: Label | None = optional()
     interactive: StrictBool = False
+    conversation: Key | None = optional()  # With none, the task begins one under its own id.
+    turn: Count = optional(0)
+    retry_of: UUID | None = optional()
+    bare: StrictBool = optional(False)  # A retry of a bare request, to be answered like one.
+    route: Route | None = optional()
+    environment: dict[str, str] | None = optional()
+    assignment: Assignment | None = optional()
 
 
 class Outcome(_Note):
@@ -49,6 +59,8 @@ class Outcome(_Note):
     bare: StrictBool = False  # It answers a bare request, of which its caller has no record.
     errors: tuple[Failure, ...] = ()
     in_events: StrictBool = False  # Otherwise its caller puts the ending into the events.
+    unread: Count = optional(0)  # Steering that came too late for the handler.
+    expectations: Expectations | None = optional()  # For a caller that lacks the request.
 
 
 class Progress(_Note):
@@ -61,6 +73,7 @@ class Progress(_Note):
     step: str | None = None  # The one in which the text was reported.
     prompts: tuple[Prompt, ...] = ()
     tokens: Count = 0
+    paused: str | None = optional()  # By whom, and why.
 
 
 class Attach(_Note):
@@ -72,12 +85,64 @@ class Attach(_Note):
 
 
 class Stop(_Note):
-    """On a Cancel. `caller` and `reply_to` are the task's own, for a third party's cancel."""
+    """On a Cancel or a Skip. From a third party, `caller` and `reply_to` are the task's own."""
 
     kind: Literal["cancel"] = "cancel"
     caller: str | None = None
     reply_to: str | None = None
     deadline_passed: StrictBool = False
+    by: Label | None = optional()  # If that is not the sender.
+
+
+class Stopping(_Note):
+    """From a third party to a task's caller, who need not then wait for an agent that is away."""
+
+    kind: Literal["stopping"] = "stopping"
+    reason: Label | None = None
+    skip: StrictBool = False
+
+
+class Control(_Note):
+    """On a Pause, Resume or Retry."""
+
+    kind: Literal["control"] = "control"
+    caller: str | None = None
+    source: Source = "own"
+    stamp: Annotated[I64, Field(ge=0)] = 0  # With 0, the envelope's timestamp in microseconds.
+    answers: Count = 0  # The highest `permit` that an owner's ruling answers.
+    reopen: StrictBool = False  # A Retry may open a new task, if this one has failed.
+
+
+class Permit(_Note):
+    """An owner's task asks whether it may go on."""
+
+    kind: Literal["permit"] = "permit"
+    number: Count
+
+
+class Steer(_Note):
+    kind: Literal["steer"] = "steer"
+    text: Annotated[str, Field(max_length=MAX_STEERING_TEXT)]
+
+
+class Share(_Note):
+    """To the keeper: apply the ContextUpdate; or, with none, read one key or all."""
+
+    kind: Literal["share"] = "share"
+    root: UUID
+    op: UUID
+    key: Key | None = None
+    caller: str | None = None  # That of the task which asks. With none, no answer is sent.
+
+
+class Shared(_Note):
+    """The keeper's answer. After a read, `entries` has the keys that were found."""
+
+    kind: Literal["shared"] = "shared"
+    op: UUID
+    caller: str | None = None
+    entries: dict[str, Any] | None = None
+    errors: tuple[Failure, ...] = ()
 
 
 class Answer(_Note):
@@ -88,9 +153,10 @@ class Answer(_Note):
 
 
 class Receipt(_Note):
-    """On the reply to a plain request that failed, and to every answer."""
+    """On the reply to a plain request that failed, and to an answer, a steer or a control."""
 
     kind: Literal["receipt"] = "receipt"
+    task: UUID | None = optional()  # The one that a Retry opened.
     errors: tuple[Failure, ...] = ()
 
 
@@ -121,6 +187,7 @@ class Closed(_Note):
     """Tells the keeper that the last hop no longer holds an open place."""
 
     kind: Literal["closed"] = "closed"
+    unused: StrictBool = optional(False)  # It was never sent, so its turn is given back.
     chain: Annotated[tuple[Hop, ...], Field(min_length=2)]
 
 
@@ -144,6 +211,12 @@ AnyNote = (
     | Progress
     | Attach
     | Stop
+    | Stopping
+    | Control
+    | Permit
+    | Steer
+    | Share
+    | Shared
     | Answer
     | Receipt
     | Admit

@@ -1,11 +1,14 @@
 """The six payloads. Fields are in wire order, and none that serde requires has a default."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 from uuid import UUID, uuid4
 
-from pydantic import BaseModel, Field, StrictBool
+from pydantic import BaseModel, Field, PrivateAttr, StrictBool, ValidationError
 
+from bus.errors import InvalidMessage
 from bus.wire.artifacts import Artifact
+from bus.wire.codec import dump, explain
 from bus.wire.fields import (
     F32,
     I64,
@@ -40,6 +43,27 @@ class Expectations(Model):
     output_schema: Json = None
     validation_rules: list[ValidationRule]
     quality_threshold: F32
+
+    @classmethod
+    def new(
+        cls,
+        *,
+        schema: object = None,
+        rules: Iterable[ValidationRule | tuple[str, str, str]] = (),
+        quality: float = 0,
+    ) -> "Expectations":
+        """`schema` is a JSON Schema or a pydantic model; a rule is (name, CEL, error message)."""
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            schema = schema.model_json_schema()
+        names = ValidationRule.model_fields
+        listed = [dict(zip(names, r, strict=False)) if isinstance(r, tuple) else r for r in rules]
+        try:
+            return cls.model_validate(
+                {"output_schema": schema, "validation_rules": listed, "quality_threshold": quality}
+            )
+        except ValidationError as error:
+            why = f"invalid expectations: {explain(error)}"
+            raise InvalidMessage(why, code="invalid_expectations") from None
 
 
 class ExecutionRequest(Model):
@@ -98,9 +122,15 @@ class Output(Model):
     build_errors: list[BuildError] = Field(default_factory=list, exclude_if=_empty)
     test_failures: list[FailedTest] = Field(default_factory=list, exclude_if=_empty)
 
+    _is_json: bool = PrivateAttr(default=False)
+
     @classmethod
-    def new(cls, stdout: str = "", **fields: Any) -> "Output":
-        """An output for a handler to return. The bus fills in the run, agent and duration."""
+    def new(cls, value: object = "", **fields: Any) -> "Output":
+        """An output for a handler to return. The bus fills in the run, agent and duration.
+
+        `value` is text, any JSON value or a pydantic model, as a handler would return it.
+        """
+        stdout = value if isinstance(value, str) else dump(value).decode()
         blank = {
             "agent_id": "",
             "phase": "",
@@ -109,9 +139,11 @@ class Output(Model):
             "artifacts": [],
             "metrics": {"duration_ms": 0, "retry_count": 0},
         }
-        return cls.model_validate(
+        output = cls.model_validate(
             {"run_id": uuid4(), "created_at": now(), "stdout": stdout} | blank | fields
         )
+        output._is_json = not isinstance(value, str)
+        return output
 
 
 class ExecutionResult(Model):

@@ -1,7 +1,7 @@
 """A task's result: what a handler returned or raised, and what its caller makes of it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +13,7 @@ from bus.errors import (
     Refused,
     TaskCanceled,
     TaskFailed,
+    Vetoed,
 )
 from bus.wire import codec
 from bus.wire.context import Failure, State
@@ -20,7 +21,9 @@ from bus.wire.envelope import AgentMessage, MessageType, compose
 from bus.wire.failures import MAX_TEXT, describe, revive
 from bus.wire.fields import now
 from bus.wire.notes import Outcome
-from bus.wire.payloads import ExecutionResult, Metrics, Output
+from bus.wire.payloads import ExecutionResult, Expectations, Metrics, Output
+
+MISSED = "expectations"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,7 @@ class Ending:
     is_json: bool = False
     output: Output | None = None
     errors: tuple[Failure, ...] = ()
+    unread: int = 0
 
     @property
     def value(self) -> Any:
@@ -51,8 +55,10 @@ class Ending:
 def returned(value: object, agent: str, task_id: str) -> Ending:
     """Raises InvalidMessage if the value cannot travel."""
     if isinstance(value, Output):
+        if value._is_json:
+            codec.check_limits(value.stdout.encode(), 4 * len(value.stdout), codec.MAX_DEPTH)
         if value.exit_code == 0:
-            return Ending(State.COMPLETED, value.stdout, output=value)
+            return Ending(State.COMPLETED, value.stdout, value._is_json, value)
         errors = _exit_errors(value, None, agent, task_id)
         return Ending(State.FAILED, value.stdout, output=value, errors=errors)
     text = codec.dump(value)
@@ -64,6 +70,22 @@ def returned(value: object, agent: str, task_id: str) -> Ending:
 
 def stopped(state: State, error: BusError, agent: str, task_id: str) -> Ending:
     return Ending(state, errors=describe(error, agent, task_id))
+
+
+def stop_error(by: str, reason: str | None, *, skip: bool) -> TaskCanceled:
+    by, reason = codec.clip(by, 80), reason and codec.clip(reason, 1000)
+    verb = "skipped" if skip else "canceled"
+    error = TaskCanceled(f"{verb} by {by}" + (f": {reason}" if reason else ""), code=verb)
+    error.by, error.reason = by, reason
+    return error
+
+
+def missed(ending: Ending, broken: Sequence[Sequence[str]], agent: str, task_id: str) -> Ending:
+    """A result that its caller's checks turn into a failure. The output stays, to be looked at."""
+    listed = "; ".join(f"{name}: {message}" for name, message in broken)
+    error = TaskFailed(f"the result is not as expected: {listed}", code=MISSED)
+    error.broken = [list(pair) for pair in broken]
+    return replace(ending, state=State.FAILED, errors=describe(error, agent, task_id))
 
 
 def deadline_passed(agent: str, task_id: str, awaited: Collection[str] = ()) -> Ending:
@@ -86,6 +108,7 @@ def result_message(
     seq: int = 1,
     bare: bool = False,
     metrics: Metrics | None = None,
+    expectations: Expectations | None = None,
 ) -> AgentMessage:
     run_id = UUID(task_id)
     error = ending.errors[0].message if ending.errors else None
@@ -108,7 +131,14 @@ def result_message(
     result = ExecutionResult(run_id=run_id, output=output, success=not ending.errors, error=error)
     form = "json" if ending.is_json else "text"
     note = Outcome(
-        state=ending.state, seq=seq, format=form, errors=ending.errors, bare=bare, in_events=True
+        state=ending.state,
+        seq=seq,
+        format=form,
+        errors=ending.errors,
+        bare=bare,
+        in_events=True,
+        unread=ending.unread,
+        expectations=expectations,
     )
     return compose(
         MessageType.RESPONSE, agent, caller, result, ttl=ttl, correlation_id=run_id, note=note
@@ -129,7 +159,10 @@ def ending_of(message: AgentMessage) -> Ending:
     if state is not State.COMPLETED and not errors:
         place = message.sender.agent_id, str(message.correlation_id)
         errors = _exit_errors(output, result.error, *place)
-    return Ending(state, output.stdout, is_json, output, tuple(errors))
+    if is_json:  # So that a handler can pass it on.
+        output._is_json = True
+    unread = note.unread if isinstance(note, Outcome) else 0
+    return Ending(state, output.stdout, is_json, output, tuple(errors), unread)
 
 
 def _loads(text: bytes) -> Any:
@@ -146,5 +179,5 @@ def _error_class(state: State, code: str) -> type[BusError]:
     if state is State.CANCELED:
         return TaskCanceled
     if state is State.REJECTED:
-        return {Conflict.default_code: Conflict, NoRoute.default_code: NoRoute}.get(code, Refused)
+        return {cls.default_code: cls for cls in (Conflict, NoRoute, Vetoed)}.get(code, Refused)
     return DeadlineExceeded if code == DeadlineExceeded.default_code else TaskFailed

@@ -99,7 +99,7 @@ class _Site:
         order = await self._order(request, actions.TaskOrder)
         record = self._monitor.history.find(request.path_params["id"])
         async with self._actor() as bus:
-            return _json(await action.run(bus, await bus.handle(record.id), order))
+            return _json(await action.run(bus, await bus.handle(record.id, operator=True), order))
 
     async def _act_on_letters(self, request: Request) -> Response:
         act = _named(request, actions.ON_LETTERS)

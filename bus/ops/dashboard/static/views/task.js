@@ -80,7 +80,7 @@ function timeline(tree, chosen, now) {
       h("span.track",
         piece("queued", submitted, accepted, `queued for ${span(accepted - submitted)}`),
         accepted < end(task) && piece(`run ${toneOf(task)}`, accepted, end(task), task.state),
-        task.resumed_at.map((at) => piece("resumed", epoch(at), epoch(at), `resumed at ${moment(at)}`))),
+        task.replayed_at.map((at) => piece("replayed", epoch(at), epoch(at), `replayed at ${moment(at)}`))),
       h("span.number", span(task.seconds)),
       h("span.number.wide", task.tokens > 0 && compact(task.tokens)),
       reason && h("span.reason", { ...indent(task.depth), class: toneOf(task) === "bad" ? "bad" : "faint" }, `${task.state}: ${reason}`));
@@ -89,7 +89,7 @@ function timeline(tree, chosen, now) {
   function stepRow(task, step, n) {
     const began = epoch(step.began_at);
     const cutOff = step.error && !step.ended_at;
-    const ended = cutOff ? task.resumed_at.map(epoch).find((at) => at > began) ?? end(task) : end(step);
+    const ended = cutOff ? task.replayed_at.map(epoch).find((at) => at > began) ?? end(task) : end(step);
     return h("div.row.step", { key: `${task.id} ${n}` },
       h("span.label.line", indent(task.depth + 1),
         h("bdi", step.name ?? "a step"),

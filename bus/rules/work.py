@@ -6,16 +6,18 @@ from uuid import UUID
 
 from bus.rules import ids
 from bus.rules.admission import granted
-from bus.wire.context import Hop, Limits, Origin
+from bus.wire.context import Assignment, Hop, Limits, Origin, Route
 from bus.wire.envelope import AgentMessage, asked_id
 from bus.wire.names import folded
 from bus.wire.notes import Terms
 from bus.wire.payloads import ExecutionRequest
 from bus.wire.traces import Trace, trace_of
 
+_AS_SENT = "conversation", "turn", "retry_of", "route", "environment", "assignment"
+
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
+class Work:
     id: UUID
     caller: str
     request: ExecutionRequest
@@ -26,27 +28,31 @@ class Assignment:
     requester: str | None
     trace: Trace
     interactive: bool
-    deadline: float | None  # `None` for a bare request.
-
-    @property
-    def bare(self) -> bool:
-        return self.deadline is None
+    deadline: float | None  # `None` if the request names none.
+    bare: bool
+    conversation: str | None = None  # `None` if the task begins one.
+    turn: int = 0
+    retry_of: UUID | None = None
+    route: Route | None = None
+    environment: dict[str, str] | None = None
+    assignment: Assignment | None = None
 
     @property
     def fingerprint(self) -> str:
-        return ids.fingerprint(self.request, self.data, self.phase)
+        settings = self.conversation, self.route, self.environment, self.assignment
+        return ids.fingerprint(self.request, self.data, self.phase, *settings)
 
 
-def assignment_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> Assignment:
+def work_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> Work:
     request = message.payload
     assert isinstance(request, ExecutionRequest)
     task_id, caller = asked_id(message), folded(message.sender.agent_id)
     terms = message.bus if isinstance(message.bus, Terms) else None
     *above, own = terms.chain if terms else (Hop(task=task_id, agent=agent),)
     budget = granted(own.budget, ceiling, root=not above)
-    chain = (*above, Hop(task=task_id, agent=agent, budget=budget, detached=own.detached))
+    chain = (*above, own.model_copy(update={"task": task_id, "agent": agent, "budget": budget}))
     trace = trace_of(terms.traceparent, terms.tracestate, terms.trace) if terms else None
-    return Assignment(
+    return Work(
         id=task_id,
         caller=caller,
         request=request,
@@ -58,6 +64,8 @@ def assignment_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> 
         trace=trace or Trace(chain[0].task.hex),
         interactive=terms.interactive if terms else False,
         deadline=terms.deadline.timestamp() if terms else None,
+        bare=terms is None or terms.bare,
+        **{name: getattr(terms, name) for name in _AS_SENT if terms},
     )
 
 

@@ -1,0 +1,99 @@
+"""A task's side of its conversation: what came before, what comes in meanwhile, whom it asked."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+import orjson
+
+from bus.background import happens
+from bus.errors import BusError, UnknownTask
+from bus.ledger.rows import CallRow, TaskRow
+from bus.rules.work import work_of
+from bus.runtime.attempt import Attempt
+from bus.runtime.lookup import checked_id
+from bus.runtime.orders import moment
+from bus.runtime.watch import Watch
+from bus.transactions import conversations
+from bus.transactions.conversations import Stored
+from bus.transactions.tx import Tx
+from bus.wire.context import State
+from bus.wire.envelope import stored
+from bus.wire.results import ending_of
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """An earlier task of a conversation: what was asked, and how it ended."""
+
+    id: str
+    text: str
+    data: Any
+    steering: tuple[str, ...]
+    state: State
+    value: Any
+    error: BusError | None
+
+
+def exchange_of(earlier: Stored, agent: str) -> Exchange:
+    work, ending = work_of(stored(earlier.request), agent, None), ending_of(stored(earlier.result))
+    value = ending.value if ending.state is State.COMPLETED else None
+    asked = str(work.id), work.request.command, work.data, earlier.steering
+    return Exchange(*asked, ending.state, value, ending.error)
+
+
+async def read_steering(attempt: Attempt, timeout: float | None) -> list[str]:
+    give_up = math.inf if timeout is None else moment(timeout, "timeout")
+    memo = attempt.identify("steering")
+    if body := attempt.past.memos.get(memo):
+        return list(orjson.loads(body))
+    signals = attempt.participant.session.signals
+    with signals.watch(conversations.steering_subject(attempt.ref)) as changed:
+        while True:
+            read = partial(
+                conversations.read_steering, memo=memo, or_nothing=time.time() >= give_up
+            )
+            if (texts := await attempt.commit(read)) is not None:
+                return texts
+            async with attempt.waiting():
+                await happens(changed, None if timeout is None else give_up - time.time())
+            changed.clear()
+
+
+async def pass_steering_on(attempt: Attempt, to: Watch) -> None:
+    """For a task that has forwarded its work. Each text moves on in the commit that takes it."""
+
+    def move(tx: Tx, row: TaskRow) -> None:
+        call = to.row(tx)
+        if call.ended_at is None and call.canceled_at is None:
+            for unread in tx.store.inputs(row.ref, unread_only=True):
+                conversations.send_steering(tx, call, UUID(unread.id), unread.text, None)
+                tx.store.update(unread, taken=1)
+
+    signals = attempt.participant.session.signals
+    with signals.watch(conversations.steering_subject(attempt.ref)) as changed:
+        while True:
+            await attempt.commit(move)
+            await changed.wait()
+            changed.clear()
+
+
+async def own_child(attempt: Attempt, task_id: UUID | str) -> Watch:
+    """One that this task, or an earlier task of its conversation, delegated."""
+    wanted = checked_id(task_id)
+
+    def is_ours(tx: Tx, row: TaskRow) -> bool:
+        call = tx.store.get(CallRow, wanted)
+        parent = tx.store.task(call.parent) if call and call.parent else None
+        return parent is not None and _speaker(parent) == _speaker(row)
+
+    if not await attempt.commit(is_ours):
+        raise UnknownTask("no task of this conversation delegated that one", task_id=wanted)
+    return Watch(attempt.participant, wanted)
+
+
+def _speaker(row: TaskRow) -> tuple[str, str]:
+    return row.sender, row.conversation or row.id

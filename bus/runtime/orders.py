@@ -1,0 +1,163 @@
+"""What a caller asks for when it delegates, checked before anything is done about it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any, TypedDict, cast
+from uuid import UUID
+
+from pydantic import ValidationError
+
+from bus.errors import InvalidMessage
+from bus.rules import ids
+from bus.runtime.threads import is_async
+from bus.runtime.writes import Transaction
+from bus.transactions.tx import Tx
+from bus.wire.artifacts import Artifact, checksum_fault
+from bus.wire.codec import digest, dump
+from bus.wire.context import Assignment, Limits, Origin, Route
+from bus.wire.envelope import AgentEndpoint, Party, endpoint, invalid
+from bus.wire.payloads import ExecutionContext, ExecutionRequest, Expectations
+
+When = float | timedelta | datetime
+_LONGEST = 3650 * 86_400
+_CLASSES = {
+    "budget": (Limits, "Budget(...)"),
+    "origin": (Origin, "Origin(...)"),
+    "route": (Route, "Route(...)"),
+    "expectations": (Expectations, "Expectations.new(...)"),
+    "environment": (Mapping, "a dict of texts"),
+}
+
+
+class Content(TypedDict, total=False):
+    data: Any
+    deadline: When | None
+    budget: Limits | None
+    artifacts: Sequence[Artifact]
+    context: ExecutionContext | None
+    expectations: Expectations | None
+    route: Route | None
+    environment: Mapping[str, str] | None
+    write: Callable[[Transaction], object] | None
+
+
+class AtTheRoot(TypedDict, total=False):
+    origin: Origin | None
+    requester: str | None
+    timeout: float | None
+
+
+class Options(Content, total=False):
+    key: str | None
+    conversation: str | None
+
+
+class RootOptions(Options, AtTheRoot, total=False):
+    pass
+
+
+class ChildOptions(Options, total=False):
+    detached: bool
+
+
+class StartOptions(Content, AtTheRoot, total=False):
+    pass
+
+
+class AnyOptions(RootOptions, ChildOptions, total=False):
+    pass
+
+
+@dataclass(frozen=True)
+class Order:
+    """The fields after `options` are set by the bus itself."""
+
+    to: AgentEndpoint
+    text: str
+    options: AnyOptions
+    task_id: UUID | None = None
+    agent: str | None = None  # If the target has been resolved before.
+    retry_of: UUID | None = None
+    continues: str | None = None  # The conversation of the task that it retries.
+    assignment: Assignment | None = None
+    guard: Callable[[Tx], None] | None = None  # May raise, in the transaction that would open it.
+    checked_above: bool = False  # Its expectations are another caller's to check.
+
+    @property
+    def conversation(self) -> str | None:
+        return self.options.get("conversation") or self.continues
+
+    @property
+    def environment(self) -> dict[str, str] | None:
+        return dict(self.options.get("environment") or {}) or None
+
+    def request(self, task_id: UUID, inherited: ExecutionContext | None = None) -> ExecutionRequest:
+        to, options = self.to, self.options
+        context = options.get("context")
+        if context is None and inherited:
+            context = inherited.model_copy(update={"task_id": str(task_id), "phase": to.phase})
+        try:
+            return ExecutionRequest(
+                command=self.text,
+                context=context
+                or ExecutionContext(
+                    task_id=to.task_id or str(task_id),
+                    item_id=to.item_id or "",
+                    cycle=0,
+                    phase=to.phase,
+                    workspace_root="",
+                    workspace_id="",
+                ),
+                input_artifacts=list(options.get("artifacts") or ()),
+                expectations=options.get("expectations"),
+            )
+        except ValidationError as error:
+            raise invalid(error) from None
+
+    def fingerprint(self, request: ExecutionRequest) -> str:
+        options, to = self.options, self.to
+        settings = options.get("conversation"), options.get("route"), self.environment
+        content = ids.fingerprint(
+            request, options.get("data"), to.phase, *settings, self.assignment
+        )
+        return digest(to.agent_id.lower(), content)
+
+
+def order_of(target: Party, text: str, given: Mapping[str, Any], kind: type[Any]) -> Order:
+    """`kind` is the TypedDict of the options that may be given here."""
+    if unknown := given.keys() - kind.__optional_keys__:
+        known = ", ".join(sorted(kind.__optional_keys__))
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+    if not isinstance(text, str):
+        raise InvalidMessage(f"a task's text is a str, not a {type(text).__name__}; use data=")
+    for name, value in given.items():
+        if value is not None:
+            _check(name, value)
+    return Order(endpoint(target), text, cast(AnyOptions, given))
+
+
+def moment(when: When, what: str) -> float:
+    if isinstance(when, datetime):
+        seconds = when.timestamp() - time.time()
+    else:
+        seconds = when.total_seconds() if isinstance(when, timedelta) else when
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds < _LONGEST:
+        raise InvalidMessage(f"{what} takes seconds, a timedelta or a datetime, within ten years")
+    return time.time() + max(seconds, 0)
+
+
+def _check(name: str, value: Any) -> None:
+    if name in ("key", "conversation"):
+        if not (isinstance(value, str) and value):
+            raise InvalidMessage(f"a {name} is text that is not empty")
+        dump(value)
+    elif name in _CLASSES and not isinstance(value, _CLASSES[name][0]):
+        raise InvalidMessage(f"{name}= takes {_CLASSES[name][1]}")
+    elif name == "write" and (not callable(value) or is_async(value)):
+        raise InvalidMessage("write= takes a plain function: a transaction cannot await")
+    elif name == "artifacts" and isinstance(value, Sequence):
+        for artifact in value:
+            if isinstance(artifact, Artifact) and (fault := checksum_fault(artifact)):
+                raise InvalidMessage(fault, code="checksum")

@@ -1,0 +1,110 @@
+"""Puts an owner's tasks to its `authorize` function, and tells their agents what it said."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, cast, get_args
+
+from bus.background import Background
+from bus.errors import InvalidMessage
+from bus.ledger.rows import CallRow
+from bus.rules.admission import Word
+from bus.rules.work import work_of
+from bus.runtime import threads
+from bus.runtime.participant import Participant
+from bus.transactions import permits
+from bus.transactions.tx import Tx
+from bus.wire.codec import clip
+from bus.wire.context import Assignment, Route
+from bus.wire.envelope import stored
+
+log = logging.getLogger("bus")
+_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class OwnedTask:
+    """What `authorize` is asked about. At its opening, `agent` is the target as it was given."""
+
+    id: str
+    agent: str
+    text: str
+    data: Any
+    assignment: Assignment
+    route: Route | None
+    environment: dict[str, str]
+
+
+Phase = Literal["opening", "running"]
+Authorize = Callable[[OwnedTask, Phase], Any]
+
+
+def owned_task(row: CallRow, request: bytes) -> OwnedTask:
+    work = work_of(stored(request), row.agent, None)
+    assert work.assignment
+    settings = work.assignment, work.route, work.environment or {}
+    return OwnedTask(row.id, row.agent, work.request.command, work.data, *settings)
+
+
+async def consult(
+    authorize: Authorize | None, task: OwnedTask, phase: Phase
+) -> tuple[Word, str | None]:
+    answer = "allow" if authorize is None else await threads.call(authorize, task, phase)
+    word, reason = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, None)
+    if word not in get_args(Word):
+        choices = ", ".join(get_args(Word))
+        raise InvalidMessage(f"authorize answers one of {choices}, alone or as (answer, reason)")
+    return cast(Word, word), None if reason is None else clip(str(reason), 1000)
+
+
+class Rulings:
+    """One question about a task at a time, so that an older answer cannot follow a newer."""
+
+    def __init__(self, participant: Participant, authorize: Authorize | None) -> None:
+        self._participant = participant
+        self._authorize = authorize
+        self._in_hand: set[str] = set()
+
+    async def serve(self) -> None:
+        participant, work = self._participant, Background()
+        with participant.session.signals.watch(participant.seat.rulings) as changed:
+            try:
+                while True:
+                    changed.clear()
+                    busy = frozenset(self._in_hand)
+                    for row, request in await participant.transact(partial(self._take, busy)):
+                        self._in_hand.add(row.id)
+                        ruling = work.spawn(self._rule(row, request))
+                        ruling.add_done_callback(lambda _: changed.set())
+                    await changed.wait()
+            finally:
+                await work.cancel()
+
+    def _take(self, busy: frozenset[str], tx: Tx) -> list[tuple[CallRow, bytes]]:
+        due = [row for row in tx.store.awaiting_ruling(_AT_ONCE) if row.id not in busy]
+        rows = due[: _AT_ONCE - len(busy)]
+        for row in rows:
+            tx.store.update(row, ruling_due=0)
+        return [(row, tx.store.request(row.id)) for row in rows]
+
+    async def _rule(self, row: CallRow, request: bytes) -> None:
+        try:
+            if row.ended_at is None:
+                why_not = await self._objection(owned_task(row, request))
+                await self._participant.transact(
+                    lambda tx: permits.rule(tx, row.id, why_not, row.asked)
+                )
+        finally:
+            self._in_hand.discard(row.id)
+
+    async def _objection(self, task: OwnedTask) -> str | None:
+        try:
+            word, reason = await consult(self._authorize, task, "running")
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if threads.is_cancellation(error):
+                raise
+            log.error("authorize failed; task %s is held until changed()", task.id, exc_info=error)
+            return f"its authorize raised {type(error).__name__}"
+        return None if word == "allow" else reason or word

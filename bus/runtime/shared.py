@@ -1,0 +1,106 @@
+"""`task.shared`: keys that all the tasks of one tree read and write."""
+
+import contextlib
+from typing import Any
+
+import orjson
+from pydantic import ValidationError
+
+from bus.background import happens
+from bus.errors import InvalidMessage
+from bus.ledger.rows import TaskRow
+from bus.rules import ids
+from bus.rules.sharing import MAX_BYTES, MAX_DEPTH, key_fault
+from bus.runtime.attempt import Attempt
+from bus.runtime.threads import blocking_in_threads
+from bus.transactions import sharing
+from bus.transactions.tx import Tx
+from bus.wire import codec
+from bus.wire.context import Failure
+from bus.wire.envelope import invalid
+from bus.wire.failures import revive
+from bus.wire.notes import Share
+from bus.wire.payloads import ContextUpdate, Operation
+
+
+class Shared:
+    """Each call is recorded: a replay writes nothing again, and reads what the first run read."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+
+    @blocking_in_threads
+    async def get(self, key: str, default: Any = None) -> Any:
+        return (await self._call(_checked(key), None)).get(key, default)
+
+    @blocking_in_threads
+    async def all(self) -> dict[str, Any]:
+        return await self._call(None, None)
+
+    @blocking_in_threads
+    async def set(self, key: str, value: object) -> None:
+        await self._update(key, value, Operation.SET)
+
+    @blocking_in_threads
+    async def append(self, key: str, value: object) -> None:
+        """Add one item to a list, which begins empty."""
+        await self._update(key, value, Operation.APPEND)
+
+    @blocking_in_threads
+    async def remove(self, key: str) -> None:
+        await self._update(key, None, Operation.REMOVE)
+
+    async def _update(self, key: str, value: object, operation: Operation) -> None:
+        most = min(MAX_BYTES, self._attempt.participant.seat.tuning.message_bytes // 2)
+        codec.check_limits(codec.dump(value), most, MAX_DEPTH)
+        try:
+            update = ContextUpdate(key=_checked(key), value=value, operation=operation)
+        except ValidationError as error:
+            raise invalid(error) from None
+        await self._call(None, update)
+
+    async def _call(self, key: str | None, update: ContextUpdate | None) -> dict[str, Any]:
+        attempt, work = self._attempt, self._attempt.work
+        # By place and not by value, or a replay with a fresh timestamp in it would append twice.
+        what = (update.key, update.operation) if update else (key,)
+        op = ids.derive(attempt.identify("shared", *what))
+        note = Share(root=work.chain[0].task, op=op, key=key, caller=work.caller)
+        body = attempt.past.memos.get(sharing.memo_name(op)) or await self._ask(note, update)
+        answer = orjson.loads(body)
+        if errors := answer.get("errors"):
+            raise revive([Failure.model_validate(failure) for failure in errors])
+        return dict(answer.get("entries", {}))
+
+    async def _ask(self, note: Share, update: ContextUpdate | None) -> bytes:
+        attempt, name = self._attempt, sharing.memo_name(note.op)
+        session, keeper = attempt.participant.session, attempt.work.chain[0].agent
+
+        def send(tx: Tx, row: TaskRow) -> None:
+            tx.tell(keeper, note, row.id, row.expires_at, update)
+
+        def epoch() -> int:
+            member = session.directory.member(keeper)
+            return member.owner.epoch if member else 1
+
+        with session.signals.watch(f"{attempt.ref}/{name}") as answered:
+            asked_in = epoch()
+            await attempt.commit(send)
+            async with contextlib.AsyncExitStack() as stack:
+                if not answered.is_set():
+                    await stack.enter_async_context(attempt.waiting())
+                while True:
+                    if await happens(answered, session.tuning.heartbeat):
+                        answered.clear()
+                        if body := await attempt.commit(
+                            lambda tx, row: tx.store.memo(row.ref, name)
+                        ):
+                            return body
+                    if epoch() > asked_in:  # The ledger that had our question is lost.
+                        asked_in = epoch()
+                        await attempt.commit(send)
+
+
+def _checked(key: str) -> str:
+    if fault := key_fault(key):
+        raise InvalidMessage(fault, code="shared_key")
+    return key

@@ -1,0 +1,136 @@
+"""Following one task in its caller's ledger."""
+
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
+
+from bus.background import happens
+from bus.errors import UnknownTask
+from bus.ledger.rows import CallRow
+from bus.runtime.attempt import awaiting_the_bus
+from bus.runtime.expectations import check_result
+from bus.runtime.participant import Participant
+from bus.runtime.status import Status, Update, ends_by, status_of
+from bus.runtime.targets import waiting_note
+from bus.transactions import caller
+from bus.transactions.tx import Tx
+from bus.wire.context import State
+from bus.wire.notes import Progress
+
+T = TypeVar("T")
+
+
+class Watch:
+    """`home` is the mailbox of the task's first caller, when that is not ours."""
+
+    def __init__(self, participant: Participant, task_id: str, home: str | None = None) -> None:
+        self.id = task_id
+        self.participant = participant
+        self.session = participant.session
+        self.home = home
+
+    async def look(self, *, as_first_seen: bool = False) -> tuple[CallRow, Status]:
+        def read(tx: Tx) -> tuple[CallRow, bytes]:
+            row = self.row(tx)
+            if row.ended_at is None and tx.now >= row.deadline:
+                caller.call_time(tx, row)
+            if row.ended_at is not None:
+                return row, tx.store.result(row.id)
+            if row.parent and tx.now >= self._gives_up_at(row):
+                caller.give_up(tx, row)
+            return row, b""
+
+        row, result = await self.participant.transact(read)
+        if row.unchecked:
+            await check_result(self.participant, row, result)
+            row, result = await self.participant.transact(read)
+        if row.ended_at is None:
+            given_up = bool(row.given_up) or (
+                not row.parent and time.time() >= self._gives_up_at(row)
+            )
+        else:
+            given_up = bool(row.given_up) and as_first_seen
+        return row, status_of(row, result, given_up=given_up, note=self._note(row))
+
+    async def until(
+        self,
+        enough: Callable[[CallRow, Status], bool] = lambda *_: False,
+        timeout: float | None = None,
+    ) -> tuple[CallRow, Status]:
+        """Or until the task ends."""
+        stop_at = math.inf if timeout is None else time.time() + timeout
+        async with contextlib.AsyncExitStack() as stack:
+            changed = stack.enter_context(self.session.signals.watch(self.id))
+            lent = False
+            while True:
+                changed.clear()
+                row, status = await self.look(as_first_seen=True)
+                if status.done:
+                    self._collect(row)
+                if status.done or enough(row, status) or time.time() >= stop_at:
+                    return row, status
+                if not lent:
+                    await stack.enter_async_context(awaiting_the_bus())
+                    lent = True
+                await happens(changed, min(stop_at, self._looks_again_at(row)) - time.time())
+
+    async def updates(self, after: int) -> AsyncIterator[Update]:
+        grace = self.session.tuning.grace
+        gap_since: float | None = None
+        with self.session.signals.watch(self.id) as changed:
+            while True:
+                changed.clear()
+                row, status = await self.look()
+                skip = gap_since is not None and time.time() - gap_since >= grace
+                for seq, body in await self._read_updates(after):
+                    if seq > after + 1 and not skip:
+                        break
+                    note = Progress.model_validate_json(body)
+                    after, gap_since, skip = seq, None, False
+                    yield Update(seq, note.state, note.text, note.prompts, note.paused is not None)
+                last_update = row.seq - (row.ended_at is not None)
+                if status.done and (after >= last_update or skip or status.unconfirmed):
+                    self._collect(row)
+                    yield Update(max(row.seq, last_update + 1, 1), status.state)
+                    return
+                if after < last_update and gap_since is None:  # One is late, or was lost.
+                    gap_since = time.time()
+                    self.participant.soon(lambda tx: caller.attach(tx, row, after))  # noqa: B023
+                patience = self._looks_again_at(row) - time.time()
+                async with awaiting_the_bus():
+                    await happens(changed, grace if gap_since else patience)
+
+    async def commit(self, job: Callable[[Tx], T]) -> T:
+        async with self.session.in_time("nothing was sent yet", self.participant.ledger):
+            return await self.participant.transact(job)
+
+    def row(self, tx: Tx) -> CallRow:
+        if row := tx.store.get(CallRow, self.id):
+            return row
+        raise UnknownTask("this task is no longer kept", task_id=self.id)
+
+    async def _read_updates(self, after: int) -> list[tuple[int, bytes]]:
+        return await self.participant.transact(lambda tx: tx.store.updates(self.id, after))
+
+    def _gives_up_at(self, row: CallRow) -> float:
+        """After a reconnection, the agent's word gets its grace again to come through."""
+        since = self.session.transport.connected_since or 0
+        return max(ends_by(row), since) + self.session.tuning.grace
+
+    def _looks_again_at(self, row: CallRow) -> float:
+        return min(self._gives_up_at(row), math.inf if row.overdue else row.deadline)
+
+    def _collect(self, row: CallRow) -> None:
+        # An owner is told of each task, whoever else has looked.
+        if not row.collected and row.ended_at is not None and not self.participant.seat.is_owner:
+            self.participant.soon(lambda tx: tx.store.mark_collected(row.id))
+
+    def _note(self, row: CallRow) -> str | None:
+        if row.ended_at is not None:
+            return None
+        if not row.admitted:
+            return "it waits to be admitted to its tree"
+        queued = row.state == State.SUBMITTED
+        return waiting_note(self.session, row.agent, queued=queued) or row.paused

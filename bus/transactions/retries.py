@@ -1,0 +1,120 @@
+"""Retry, on the agent's side: replay a running task, or open a failed one again."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+from uuid import UUID
+
+import orjson
+
+from bus.errors import Refused
+from bus.ledger.rows import TaskRow
+from bus.rules import ids
+from bus.rules.admission import tightest
+from bus.rules.work import Work, work_of
+from bus.transactions import reports, sharing
+from bus.transactions.tx import Tx
+from bus.wire.context import Hop, State
+from bus.wire.envelope import AgentMessage, MessageType, compose, stored, via
+from bus.wire.names import folded
+from bus.wire.notes import Control, Terms
+
+EARLIER = "earlier"  # The memo with the ids of the failed tasks that this one retries.
+KEPT = "kept "  # Before the name of a step that one of those finished.
+_MOST_EARLIER = 100
+
+
+def on_retry(tx: Tx, row: TaskRow | None, message: AgentMessage) -> UUID | None:
+    """Returns the new task's id, if there is one. Raises Refused, before it writes anything."""
+    if row is None:  # Still in the queue, so its first attempt is yet to come.
+        return None
+    note = message.bus if isinstance(message.bus, Control) else None
+    seen = f"{row.id}/{ids.derive(folded(message.sender.agent_id), str(message.id))}"
+    for earlier in tx.store.notices(seen, "retry"):
+        return UUID(earlier) if earlier else None
+    new_id = None
+    if row.ended_at is None:
+        tx.store.update(row, owner=None, running=0)
+        tx.touch(row.ref)
+        tx.touch(tx.seat.orphans)
+    elif note and not note.reopen:
+        raise Refused("the task has ended", code="ended")
+    else:
+        new_id = _reopen(tx, row)
+        if note is None and (reply_to := via(message).reply_to):
+            reports.watch(tx, str(new_id), reply_to, row.expires_at, reports.BARE_WATCHER)
+    tx.store.add_notice(seen, "retry", str(new_id or ""), row.expires_at)
+    return new_id
+
+
+def inherit(tx: Tx, row: TaskRow, work: Work) -> None:
+    """Give a new task what the one that it retries had finished."""
+    old = tx.store.task(f"{work.retry_of}/{row.sender}")
+    request = old and old.state != State.COMPLETED and tx.store.request(old.ref)
+    if not (old and request):
+        return
+    # What it wrote is in the shared context only if that came along.
+    same_place = len(work_of(stored(request), tx.seat.name, None).chain) == len(work.chain)
+    memos = tx.store.memos(old.ref)
+    for name, body in sorted(memos.items()):  # Its own steps after those that it had kept.
+        if name.startswith(("step:", KEPT)) and "errors" not in orjson.loads(body):
+            tx.store.set_memo(row.ref, KEPT + name.removeprefix(KEPT), body)
+        elif same_place and name.startswith("shared:") and body == sharing.WRITTEN:
+            tx.store.set_memo(row.ref, name, body)
+    earlier = [old.id, *orjson.loads(memos.get(EARLIER, b"[]"))]
+    tx.store.set_memo(row.ref, EARLIER, orjson.dumps(earlier[:_MOST_EARLIER]))
+    if same_place and len(work.chain) == 1:
+        for entry in tx.store.shared(old.id, None):
+            tx.store.insert(replace(entry, root=row.id, expires_at=row.expires_at))
+
+
+def check_can_reopen(state: str, owned: bool) -> None:
+    if state != State.FAILED:
+        raise Refused(f"only an open or failed task can be retried; it is {state}", code="ended")
+    if owned:
+        raise Refused("only its owner can give it work, by starting a new attempt", code="owned")
+
+
+def _reopen(tx: Tx, row: TaskRow) -> UUID:
+    """As a root, and through the queue like any other. Its first parent has seen it fail."""
+    request = tx.store.request(row.ref)
+    if not request:
+        why = "its request never arrived here; replay that with `bus dead replay`"
+        raise Refused(why, code="ended")
+    old = stored(request)
+    work = work_of(old, tx.seat.name, None)
+    check_can_reopen(row.state, work.assignment is not None)
+    new_id = ids.retry_id(row.id)
+    allowed = (work.deadline or 0) - old.timestamp.timestamp()
+    allowed = allowed if allowed > 0 else tx.seat.tuning.deadline
+    fresh = {
+        "deadline": datetime.fromtimestamp(tx.now + min(allowed, 3650 * 86_400), UTC),
+        "chain": (Hop(task=new_id, agent=tx.seat.name, budget=tightest(work.chain)),),
+        "retry_of": work.id,
+        "conversation": row.conversation or row.id,
+    }
+    if isinstance(old.bus, Terms):
+        terms = old.bus.model_copy(update=fresh)
+    else:
+        terms = Terms.model_validate(fresh | {"bare": True, "origin": work.origin})
+    message = compose(
+        MessageType.REQUEST,
+        old.sender,
+        old.receivers,
+        old.payload,
+        ttl=allowed,
+        message_id=new_id,
+        note=terms,
+    )
+    tx.post(message, tx.seat.topology.address(tx.seat.name, "tasks"), row.reply_to)
+    tx.event(
+        State.SUBMITTED,
+        replace(row, id=str(new_id), seq=0),
+        root=new_id,
+        trace=terms.trace,
+        reply_to=row.reply_to,
+        deadline=terms.deadline.timestamp(),
+        conversation=terms.conversation,
+        retry_of=row.id,
+        text=work.request.command,
+    )
+    return new_id
