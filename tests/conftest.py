@@ -1,8 +1,10 @@
+import asyncio
 import itertools
 import os
 
 import pytest
 
+from bus.runtime.outbox import Outbox
 from support import PROGRAMS, Journal, Process
 
 
@@ -84,3 +86,15 @@ def any_ledger(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "ledger")
     return request.getfixturevalue("bus_postgres_url")
+
+
+@pytest.fixture
+def twice(monkeypatch):
+    """All that leaves a ledger in this process is sent a second time, a moment later."""
+    enqueue = Outbox._enqueue
+
+    def enqueue_twice(outbox, tickets, parcel):
+        enqueue(outbox, tickets, parcel)
+        asyncio.get_running_loop().call_later(0.03, enqueue, outbox, tickets, parcel)
+
+    monkeypatch.setattr(Outbox, "_enqueue", enqueue_twice)

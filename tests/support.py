@@ -147,3 +147,22 @@ def agent_with(name, handler, **options):
 
 async def forever():
     await asyncio.Event().wait()
+
+
+async def reaches(handle, condition):
+    """The first status that meets the condition."""
+
+    async def look():
+        status = await handle.status()
+        return status if condition(status) else None
+
+    return await eventually(look)
+
+
+async def first_report(handle):
+    return await anext(update.text async for update in handle.updates() if update.text)
+
+
+async def lets_others_by(bus, agent):
+    """Returns once the agent has run a later task, which its handler must answer for "ping"."""
+    assert await bus.ask(agent, "ping") == "pong"

@@ -3,12 +3,12 @@
 import asyncio
 import signal
 import sqlite3
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 
 import pytest
 
-from bus import Tuning, Unreachable, connect
-from support import agent_with, eventually, forever
+from bus import Refused, Tuning, Unreachable, connect
+from support import agent_with, eventually, forever, reaches
 from test_crashes import ANSWER, repeated_steps
 
 
@@ -160,3 +160,33 @@ async def test_of_two_ledgers_that_start_at_once_one_serves(any_broker, tmp_path
         starts = [connect(agents=[a], ledger=tmp_path / str(n)) for n, a in enumerate(rivals)]
         await asyncio.gather(*map(stack.enter_async_context, starts))
         assert sum(agent.ready for agent in rivals) == 1
+
+
+async def test_a_new_ledger_gets_the_pause_the_steering_and_the_follow_up(any_broker, tmp_path):
+    async def work(task):
+        if task.text == "first":
+            await task.steering(None)
+        elif task.text == "second":
+            await task.prompt("Go?")
+            return await task.steering()
+
+    async with connect(name="api") as bus:
+        async with connect(agents=[agent_with("w", work)]):
+            first = await bus.delegate("w", "first")
+            second = await first.follow_up("second")
+            await first.steer("go")
+            await second.wait()
+            await second.steer("kept")
+            await second.pause("wait")
+        async with connect(agents=[agent_with("w", work)], ledger=tmp_path, take_over=True):
+            await reaches(second, lambda status: status.paused)
+            await second.resume()
+
+            async def answered():
+                for prompt in (status := await second.status()).prompts:
+                    with suppress(Refused):  # It may be the lost ledger's still.
+                        await second.answer(prompt.id, "yes")
+                return status.done
+
+            await eventually(answered)
+            assert await second.result() == ["kept"]

@@ -19,7 +19,7 @@ from bus.runtime.participant import Participant
 from bus.runtime.targets import no_route, waiting_note
 from bus.runtime.watch import Watch
 from bus.runtime.writes import write_or_veto
-from bus.transactions import attempts, caller, holds, reports
+from bus.transactions import attempts, caller, holds, reports, returns
 from bus.transactions.retries import EARLIER
 from bus.transactions.tx import Tx
 from bus.transport.base import Unroutable
@@ -174,7 +174,7 @@ async def _see_admitted(attempt: Attempt, watch: Watch, order: Order) -> None:
             await attempt.commit(write_and_send)
         except Vetoed as veto:
             failure = describe(veto)[0]
-            await attempt.commit(lambda tx, _: caller.withdraw(tx, watch.row(tx), failure))
+            await attempt.commit(lambda tx, _: returns.withdraw(tx, watch.row(tx), failure))
             raise
         row, status = await watch.look()
     if not row.admitted and (error := status.error):

@@ -3,7 +3,7 @@
 from bus.errors import InvalidMessage
 from bus.ledger.rows import CallRow
 from bus.runtime.participant import Participant
-from bus.transactions import caller
+from bus.transactions import returns
 from bus.wire import codec
 from bus.wire.artifacts import checksum_fault
 from bus.wire.envelope import AgentMessage, stored
@@ -23,7 +23,7 @@ async def check_result(participant: Participant, row: CallRow, result: bytes) ->
     if expectations := await _expected(participant, row, message):
         value = _value(ending, message, expectations)
         broken += await participant.session.checker.broken(expectations, ending.output, value)
-    await participant.transact(lambda tx: caller.record_check(tx, row.id, broken))
+    await participant.transact(lambda tx: returns.record_check(tx, row.id, broken))
 
 
 async def _expected(

@@ -14,7 +14,7 @@ from bus.runtime.expectations import check_result
 from bus.runtime.participant import Participant
 from bus.runtime.status import Status, Update, ends_by, status_of
 from bus.runtime.targets import waiting_note
-from bus.transactions import caller
+from bus.transactions import caller, returns
 from bus.transactions.tx import Tx
 from bus.wire.context import State
 from bus.wire.notes import Progress
@@ -39,7 +39,7 @@ class Watch:
             if row.ended_at is not None:
                 return row, tx.store.result(row.id)
             if row.parent and tx.now >= self._gives_up_at(row):
-                caller.give_up(tx, row)
+                returns.give_up(tx, row)
             return row, b""
 
         row, result = await self.participant.transact(read)

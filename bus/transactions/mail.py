@@ -15,6 +15,7 @@ from bus.transactions import (
     keeper,
     permits,
     prompts,
+    returns,
     sharing,
 )
 from bus.transactions.attempts import EXHAUSTED
@@ -45,9 +46,9 @@ def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
         case ExecutionResult(), note:
             # A repeat for a task that is no longer kept is dropped; a bare result is a plain reply.
             was_ours = isinstance(note, notes.Outcome) and not note.bare
-            return caller.on_result(tx, task_id, message, body) or was_ours
+            return returns.on_result(tx, task_id, message, body) or was_ours
         case _, notes.Progress() as note:
-            caller.on_update(tx, task_id, note)
+            returns.on_update(tx, task_id, note)
         case _, notes.Permit() as note:
             permits.on_permit(tx, task_id, note)
         case _, notes.Stopping() as note:
@@ -92,7 +93,7 @@ def on_unroutable(tx: Tx, parcel: Parcel) -> None:
     call = tx.store.get(CallRow, parcel.message_id or "")
     if call and key.endswith(".tasks"):
         if call.ended_at is None:
-            caller.on_unroutable(tx, call)
+            returns.on_unroutable(tx, call)
     elif exchange == tx.seat.topology.agents and key.endswith(".mail"):
         # A plain AMQP client may have bound its name alone.
         tx.send(replace(parcel, address=Address(exchange, key.removesuffix(".mail"))))

@@ -1,4 +1,4 @@
-"""Runs one nested job again and again, dying at its first, second, third… commit, confirm or ack.
+"""Runs a nested job again and again, dying at its first, second, third… commit, confirm or ack.
 
 After each death a new process finishes the job.
 """
@@ -9,7 +9,7 @@ import json
 import os
 import sys
 
-from bus import Agent, Budget, Tuning, connect
+from bus import Agent, Budget, Expectations, Tuning, connect
 from bus.ledger.committer import Committer
 from bus.runtime.outbox import Outbox
 from bus.transport.consumer import Acks
@@ -46,6 +46,65 @@ async def search(task):
     return await paid(task, "search")
 
 
+boss, desk, expert = Agent("boss"), Agent("desk"), Agent("expert")
+
+
+def note(db):
+    db.execute("CREATE TABLE IF NOT EXISTS notes (task TEXT)")
+    db.execute("INSERT INTO notes VALUES (?)", [db.task_id])
+
+
+async def notes_on(agent, task_id):
+    count = "SELECT count(*) FROM notes WHERE task = ?"
+    return await agent.bus.transact(lambda db: db.execute(count, [task_id])[0][0])
+
+
+@boss.task
+async def steer(task):
+    await task.shared.append("log", await paid(task, "plan"))
+    first = await task.delegate("desk", task.text, write=note)
+    second = await first.follow_up(task.text, data="fail once")
+    await first.pause()
+    await first.steer("hurry")
+    await first.resume()
+    heard = await first.result()
+    assert (await second.wait()).state == "failed"
+    again = await (await second.retry()).result()
+    return [heard, again, await task.shared.get("log"), await notes_on(boss, first.id)]
+
+
+@desk.task
+async def pass_on(task):
+    if task.data is None:
+        return await task.forward("expert", expectations=Expectations.new(quality=0.5))
+    await task.shared.append("log", await paid(task, "draft"))
+    if len(task.exchanges) == 1:
+        raise ConnectionError
+    return task.exchanges[0].steering
+
+
+@expert.task
+async def listen(task):
+    await task.shared.append("log", await paid(task, "search"))
+    return await task.steering(None)
+
+
+async def plain(bus, point):
+    # Exactly the turns that it needs: one counted twice would fail the job.
+    budget = Budget(turns=3, open_tasks=3)
+    return await bus.ask("lead", point, key=point, budget=budget, deadline=60)
+
+
+async def steered(bus, point):
+    async with bus.owner("planner") as owner:
+        names = {"instance": point, "assignment": "a", "participant": "p"}
+        start = await owner.start("boss", point, budget=Budget(turns=5), deadline=60, **names)
+        return await start.handle.result()
+
+
+JOBS = {"plain": (plain, [lead, middle, leaf]), "steered": (steered, [boss, desk, expert])}
+
+
 def die_at(point):
     passed = itertools.count(1)
 
@@ -66,12 +125,10 @@ def die_at(point):
 
 
 async def run(point, *, dies):
-    async with connect(name="api", agents=[lead, middle, leaf], tuning=NO_LEASE_ENDS) as bus:
+    async with connect(name="api", agents=agents, tuning=NO_LEASE_ENDS) as bus:
         if dies:
             die_at(point)
-        # Exactly the turns that it needs: one counted twice would fail the job.
-        budget = Budget(turns=3, open_tasks=3)
-        answer = await bus.ask("lead", str(point), key=str(point), budget=budget, deadline=60)
+        answer = await job(bus, str(point))
         journal.write(f"{point} answered {json.dumps(answer)}")
         os._exit(0)
 
@@ -86,7 +143,8 @@ def in_a_process(point, *, dies):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-first, stride = map(int, sys.argv[1:])
+job, agents = JOBS[sys.argv[1]]
+first, stride = map(int, sys.argv[2:])
 for point in range(first, 500, stride):
     if (code := in_a_process(point, dies=True)) != DIED:
         sys.exit(code)  # Past the last point, the job simply finishes.

@@ -1,0 +1,108 @@
+"""The caller's own write commits with its task, or neither does."""
+
+import asyncio
+import contextlib
+from uuid import uuid4
+
+import pytest
+
+from bus import Budget, InvalidMessage, Refused, Vetoed, connect
+from support import agent_with
+
+
+@pytest.fixture
+def table(memory, any_ledger, monkeypatch):
+    monkeypatch.setenv("BUS_LEDGER", any_ledger)
+    monkeypatch.setenv("BUS_TEAM", name := f"t{uuid4().hex}")
+    return Table(name, "%s" if any_ledger.startswith("postgres") else "?")
+
+
+class Table:
+    def __init__(self, name, mark):
+        self.name, self.mark = name, mark
+
+    def create(self, db):
+        db.execute(f"CREATE TABLE {self.name} (item TEXT PRIMARY KEY, task TEXT)")
+
+    def rows(self, db):
+        return dict(db.execute(f"SELECT item, task FROM {self.name}"))
+
+    def adding(self, item, then=lambda db: None):
+        def write(db):
+            db.execute(
+                f"INSERT INTO {self.name} VALUES ({self.mark}, {self.mark})", [item, db.task_id]
+            )
+            return then(db)
+
+        return write
+
+
+def veto(db):
+    raise Vetoed("sold out")
+
+
+async def test_each_write_stands_or_falls_with_its_own_task(table):
+    ran = []
+
+    def carries_on(db):
+        with contextlib.suppress(Exception):
+            db.execute("SELECT * FROM no_such_table")
+
+    faults = {
+        "veto": veto,
+        "mistake": lambda db: db.execute("SELECT * FROM no_such_table"),
+        "commit": lambda db: db.execute(" /* now */ COMMIT"),
+        "smuggled": lambda db: db.execute("SELECT 1; COMMIT"),
+        "ours": lambda db: db.execute("DELETE FROM outbox"),
+        "exit": lambda db: exit(1),
+        "async": lambda db: asyncio.sleep(0),
+    }
+    cases = {"plain": lambda db: None, **faults, "caught": carries_on}
+    async with connect(name="shop", agents=[agent_with("w", lambda t: ran.append(t.text))]) as bus:
+        await bus.transact(table.create)
+        opening = (bus.delegate("w", n, key=n, write=table.adding(n, f)) for n, f in cases.items())
+        outcomes = dict(
+            zip(cases, await asyncio.gather(*opening, return_exceptions=True), strict=True)
+        )
+        assert [name for name, got in outcomes.items() if isinstance(got, Vetoed)] == list(faults)
+        assert outcomes["veto"].message == "sold out"
+        assert "no_such_table" in outcomes["mistake"].message
+        opened = {name: outcomes[name].id for name in ("plain", "caught")}
+        assert await bus.transact(table.rows) == opened
+
+        await bus.ask("w", "plain", key="plain", write=table.adding("again"))
+        await bus.ask("w", "free", key="veto", write=table.adding("free"))
+        await outcomes["caught"].result()
+        assert set(await bus.transact(table.rows)) == {"plain", "caught", "free"}
+        with pytest.raises(InvalidMessage, match="has ended"):
+            (await bus.transact(lambda db: db)).execute("SELECT 1")
+    assert sorted(ran) == ["caught", "free", "plain"]
+
+
+async def test_a_child_writes_only_once_it_is_admitted_and_a_veto_costs_no_turn(table):
+    async def middle(task):
+        outcomes = []
+        for item, then in (("vetoed", veto), ("kept", id), ("over budget", id)):
+            try:
+                outcomes.append(await task.ask("leaf", item, write=table.adding(item, then)))
+            except Refused as refusal:
+                outcomes.append(f"{type(refusal).__name__} {refusal.code}")
+        seen.append(outcomes)
+        task.progress("waiting")
+        return await task.prompt("Go?")
+
+    seen, parent = [], agent_with("middle", middle)
+    agents = [
+        agent_with("lead", lambda t: t.ask("middle")),
+        parent,
+        agent_with("leaf", lambda t: t.text),
+    ]
+    async with connect(agents=agents) as bus:
+        await parent.bus.transact(table.create)
+        handle = await bus.delegate("lead", budget=Budget(turns=3))
+        (prompt,) = (await handle.wait()).prompts
+        await (await bus.handle(prompt.task_id)).retry()
+        await handle.answer(prompt.id, "yes")
+        await handle.result()
+        assert list(await parent.bus.transact(table.rows)) == ["kept"]
+    assert seen == [["Vetoed vetoed", "kept", "Refused turns"]] * 2
