@@ -26,8 +26,16 @@ groups:
           summary: "No process serves {{ $labels.agent }}"
           action: Start it, or retire it with `bus agents forget`.
 
+      - alert: BusAgentPaused
+        expr: bus_team_agent_paused == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.agent }} has been paused for an hour, and takes no tasks"
+          action: Run `bus agents resume`, unless it is meant to stay so.
+
       - alert: BusBacklog
-        expr: bus_team_queue_ready{kind="tasks"} > 100
+        expr: bus_team_queue_ready{kind="tasks"} > 100 unless on (team, agent) bus_team_agent_paused == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -202,7 +202,7 @@ async def test_signing_in_to_a_read_only_dashboard(page):
         await expect(button(page, "Ship")).to_be_disabled()
         assert await button(page, "Cancel task").count() == 0
         on_task = [f"tasks/{task.id}/{name}" for name in ("cancel", "answer", "reveal")]
-        for path in (*on_task, "dead/replay", "dead/purge"):
+        for path in (*on_task, "agents/lead/pause", "dead/replay", "dead/purge"):
             assert (await web.http.post(f"/api/{path}")).status_code == 403
         [cause] = (await web.get("dead"))["causes"]
         assert cause["letters"][0]["body"] is None
@@ -238,3 +238,40 @@ async def test_it_says_when_the_broker_or_the_server_is_away(page, monkeypatch):
     await refresh(page)
     await expect(banners).to_contain_text("server is not answering")
     await expect(page.get_by_text("done meanwhile")).to_be_visible()
+
+
+async def signal(page, label, reason=""):
+    await button(page, label).click()
+    await page.get_by_label("Reason").fill(reason)
+    await button(page.get_by_role("dialog"), label).click()
+
+
+async def test_each_state_has_its_signals(page):
+    async with site() as web:
+        root = await web.bus.delegate("lead", "hang")
+        await web.until(open=2)
+        await page.goto(f"{web.url}/?view=task&id={root.id}")
+        offered = page.locator(".heading button")
+        await expect(offered).to_have_text(["Pause task", "Retry task", "Cancel task"])
+        await signal(page, "Pause task", MARKUP)
+        await expect(offered).to_have_text(["Resume task", "Cancel task"])
+        await expect(page.locator(".callout")).to_contain_text(f"paused by dashboard: {MARKUP}")
+        await expect(page.locator(".timeline .badge")).to_have_text(["paused", "paused"])
+        await signal(page, "Resume task")
+
+        await page.locator("a.row").last.click()
+        await signal(page, "Skip task", "too slow")
+        await expect(page.locator(".timeline .badge")).to_have_text(["skipped"])
+        await expect(offered).to_have_count(0)
+
+        await tab(page, "Overview").click()
+        await signal(page, "Pause lead")
+        await expect(page.locator(".findings")).to_contain_text("lead is paused")
+        await page.goto(f"{web.url}/?view=task&id={root.id}")
+        await expect(offered).to_have_text(["Retry task"])
+        await signal(page, "Retry task")
+        await expect(page.locator(".facts")).to_contain_text(f"Retry of{root.id[:8]}")
+        await expect(page.locator(".callout")).to_contain_text("bus agents resume lead")
+        await tab(page, "Overview").click()
+        await signal(page, "Resume lead")
+        await expect(button(page, "Pause lead")).to_be_visible()

@@ -13,7 +13,7 @@ from bus.ops.letters import letter_in
 from bus.ops.reading import Reader
 from bus.ops.revival import NewTask, Stays, revival
 from bus.runtime.connection import session_of
-from bus.wire.context import Hop
+from bus.wire.context import Assignment, Hop
 from bus.wire.events import Event
 from bus.wire.fields import now
 from bus.wire.notes import Terms
@@ -109,3 +109,19 @@ async def test_a_replay_begun_on_the_page_and_ended_by_the_command_opens_one_tas
         await post(command, same)
         (again,) = await replay_dead(command, refs)
     assert again.task_id == first["id"]
+
+
+@pytest.mark.parametrize("force", [False, True])
+async def test_an_owners_task_is_never_opened_anew(memory, force):
+    request = child_request(uuid4())
+    names = Assignment(
+        owner="planner", instance="i", attempt=1, assignment="a", participant="p", generation=1
+    )
+    terms = request.bus.model_copy(update={"assignment": names})
+    request = request.model_copy(update={"bus": terms})
+    async with connect() as team:
+        topology = session_of(team).topology
+        died = letter_in(letter(team, request, "worker", "poison", lane="tasks"), topology)
+    plan = revival(died, topology, now(), History(), force=force)
+    assert isinstance(plan, Stays)
+    assert "its owner starts a new attempt" in plan.why

@@ -40,7 +40,7 @@ PORT = 8377
     multiple=True,
     help="Another name that it is reached by, such as a proxy's.",
 )
-@click.option("--read-only", is_flag=True, help="Refuse to cancel, answer, replay or purge.")
+@click.option("--read-only", is_flag=True, help="Refuse every action.")
 @click.option("--as", "caller", metavar="NAME", default="dashboard", help="The name it acts under.")
 def dashboard(
     host: str,

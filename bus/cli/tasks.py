@@ -1,4 +1,4 @@
-"""`bus ask`, `result` and `cancel`."""
+"""`bus ask` and `bus result`."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ from bus.cli.options import (
     task_id_argument,
     with_settings,
 )
-from bus.cli.output import say, write, write_json, write_text
+from bus.cli.output import write, write_json, write_text
 from bus.cli.stopping import Stopping
 from bus.errors import InvalidMessage
 from bus.ops.reading import whole_id
@@ -25,7 +25,7 @@ from bus.runtime.orders import RootOptions
 from bus.runtime.status import Status
 from bus.settings import Settings
 from bus.wire import codec
-from bus.wire.context import Budget, State
+from bus.wire.context import Budget
 
 
 @with_settings
@@ -97,32 +97,6 @@ def result(task_id: str, caller: str | None, timeout: float | None, as_json: boo
             return await follow(handle, timeout)
 
     _print_outcome(stopping.run(find_and_follow()), as_json)
-
-
-@with_settings
-@click.command()
-@task_id_argument
-@click.option("--reason", metavar="R", help="Why; whoever waits for the task is told.")
-@as_caller
-def cancel(task_id: str, reason: str | None, caller: str | None) -> None:
-    """Stop a task and all beneath it."""
-
-    async def find_and_cancel() -> str:
-        async with connect(name=caller) as bus:
-            handle = await bus.handle(await whole_id(bus, task_id), operator=True)
-            status = await handle.status()
-            if not status.done or status.unconfirmed:
-                status = await handle.cancel(reason)
-                if status.unconfirmed:
-                    return (
-                        f"the cancel of task {status.id} is sent but unconfirmed: "
-                        f"{status.agent} is silent, and gets it when it is back"
-                    )
-                if status.state is State.CANCELED:
-                    return f"task {status.id} is canceled"
-            return f"task {status.id} had already ended: {status.state}"
-
-    say(Stopping().run(find_and_cancel()))
 
 
 def _parsed(data: str) -> Any:

@@ -8,6 +8,7 @@ import click
 
 from bus.cli.options import as_json, with_settings
 from bus.cli.output import Styled, say, table_text
+from bus.cli.signals import pause_agent, resume_agent
 from bus.cli.stopping import Stopping
 from bus.cli.watching import Listing, as_watch, show_listing
 from bus.ops.queues import QueueInfo, read_queues
@@ -19,7 +20,7 @@ from bus.runtime.connection import Bus, session_of
 from bus.runtime.lifetime import connect
 
 ALARM = "bold red"
-_COLOURS = {"serving": "green", "full": "yellow", "offline": "red"}
+_COLOURS = {"serving": "green", "full": "yellow", "paused": "yellow", "offline": "red"}
 
 
 @with_settings
@@ -31,6 +32,10 @@ def agents(context: click.Context, as_json: bool, watch: bool) -> None:
     """List the team's agents, live or not."""
     if context.invoked_subcommand is None:
         _list(_agents, as_json, watch)
+
+
+agents.add_command(pause_agent)
+agents.add_command(resume_agent)
 
 
 @with_settings
@@ -124,6 +129,6 @@ def _queue_row(queue: QueueInfo, agent: AgentInfo | None) -> dict[str, object]:
         note = Styled(f"NO CONSUMER{since}", ALARM)
     elif queue.kind == "dead" and queue.ready:
         note = Styled("see: bus dead list", "yellow")
-    elif queue.kind == "tasks" and agent and agent.status == "full":
-        note = Styled(f"{agent.name} is full", "yellow")
+    elif queue.kind == "tasks" and agent and agent.status in ("full", "paused"):
+        note = Styled(f"{agent.name} is {agent.status}", "yellow")
     return {"name": queue.name, "ready": queue.ready, "consumers": queue.consumers, "note": note}

@@ -15,12 +15,15 @@ _COLOURS = {
     "rejected": "red",
     "canceled": "dim",
     "input-required": "yellow",
+    "paused": "yellow",
+    "skipped": "dim",
     "working": "cyan",
 }
 _SHOWN_STEPS = 10
 
 
-def state_cell(state: str) -> Styled:
+def state_cell(task: Facts) -> Styled:
+    state = "paused" if task["paused"] else "skipped" if task["skipped"] else task["state"]
     return Styled(state, _COLOURS.get(state, ""))
 
 
@@ -28,7 +31,7 @@ def task_row(task: Facts) -> dict[str, object]:
     return {
         "id": task["id"][:SHORT_ID],
         "agent": task["agent"],
-        "state": state_cell(task["state"]),
+        "state": state_cell(task),
         "age": span(-_from_now(task["submitted_at"])),
         "time": span(task["seconds"]),
         "tokens": f"{task['tokens']:,}",
@@ -43,7 +46,7 @@ def tree_text(asked: Facts, tree: list[Facts]) -> str:
         rows.append(
             {
                 "task": Styled(f"{branch}{task['agent']} {task['id'][:SHORT_ID]}{mark}", "bold"),
-                "state": state_cell(task["state"]),
+                "state": state_cell(task),
                 "tries": task["attempts"] or "-",
                 "time": span(task["seconds"]),
                 "tokens": f"{task['tokens']:,}",
@@ -63,6 +66,7 @@ def _heading(task: Facts, tree: list[Facts]) -> str:
         "task": task["id"],
         "text": task["text"],
         "from": f"{task['caller']} to {task['agent']}, {when}",
+        "retry of": task["retry_of"],
         "deadline": not task["ended_at"] and task["deadline"] and _relative(task["deadline"]),
         "reported": not task["ended_at"] and task["progress"],
         "tree": f"{len(tree):,} in all, {still_open:,} open, {tree[0]['tokens']:,} tokens",

@@ -197,6 +197,11 @@ def _absence(agent: AgentInfo, team: Team, stuck: int) -> Iterator[Finding]:
     elif backlog:
         title, fix = f"{name} is not reading its queues", f"read the log of {name}"
         yield Finding("queues", "critical", title, fix, why, name)
+    elif agent.status == "paused":
+        queued = sum(q.ready for q in team.queues if q.agent == name and q.kind == "tasks")
+        why = f"it leaves {counted(queued, 'task')} in its queue" if queued else "it takes no tasks"
+        fix = f"`bus agents resume {name}`"
+        yield Finding("agents", "warning", f"{name} is paused", fix, why, name)
 
 
 def _shows_work(card: Card | None) -> bool:

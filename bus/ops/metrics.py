@@ -53,6 +53,8 @@ class _Team(Collector):
         for name, (field, meaning) in _AGENT_GAUGES.items():
             samples = (((a.name,), getattr(a, field)) for a in self._monitor.agents())
             yield self._family(name, meaning, ["agent"], samples)
+        paused = (((a.name,), a.status == "paused") for a in self._monitor.agents())
+        yield self._family("agent_paused", "1 while its intake is paused.", ["agent"], paused)
 
     def _queues(self) -> Iterator[Metric]:
         queues = self._monitor.queues

@@ -7,10 +7,13 @@ from bus.errors import NoRoute
 from bus.rules.lifecycle import is_final
 from bus.wire.context import Button, State
 from bus.wire.events import Event
+from bus.wire.results import MISSED
 
 KEPT_STEPS = 200
 KEPT_QUESTIONS = 200
 KEPT_ATTEMPTS = 50
+# How an agent's words for a pause begin, by where the pause came from.
+_HOLDERS = {"paused by ": "own", "paused with its parent": "above", "held ": "owner"}
 
 
 @dataclass(slots=True)
@@ -35,6 +38,17 @@ class QuestionRecord:
     closed_at: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """The latest `paused` or `resumed`. `why` is `None` if the agent hides its text."""
+
+    seq: int
+    epoch: int
+    at: float
+    paused: bool
+    why: str | None
+
+
 @dataclass(slots=True)
 class Details:
     """What most tasks never have."""
@@ -48,6 +62,7 @@ class Details:
     progress: tuple[float, str] | None = None
     sleeps_until: float = 0
     canceling_since: float | None = None
+    switch: Switch | None = None
 
 
 _NO_DETAILS = Details()
@@ -75,6 +90,10 @@ class TaskRecord:
     ended_at: float | None = None
     reply_to: str | None = None
     detached: bool = False
+    owned: bool = False
+    conversation: str | None = None
+    follows: str | None = None
+    retry_of: str | None = None
     epoch: int = 1
     attempt: int = 0  # This and `spent` are counted anew in each epoch.
     spent: int = 0
@@ -82,11 +101,23 @@ class TaskRecord:
     code: str | None = None
     error: str | None = None
     cause: str | None = None
+    stopped_by: str | None = None
     details: Details = field(default_factory=lambda: _NO_DETAILS)
 
     @property
     def is_open(self) -> bool:
         return self.ended_at is None
+
+    @property
+    def pause(self) -> Switch | None:
+        """A pause in a ledger that has lost the task holds nothing."""
+        switch = self.details.switch
+        holds = switch and switch.paused and switch.epoch == self.epoch and self.is_open
+        return switch if holds else None
+
+    @property
+    def skipped(self) -> bool:
+        return self.state is State.CANCELED and self.code == "skipped"
 
     @property
     def attempts(self) -> int:
@@ -122,6 +153,11 @@ class TaskRecord:
         questions = self.details.questions.values()
         asked = (q for q in questions if q.closed_at is None and q.epoch == self.epoch)
         return sorted(asked, key=lambda question: question.asked_at or 0) if self.is_open else []
+
+
+def holder_in(why: str | None) -> str | None:
+    """`own`, `above` or `owner`."""
+    return next((who for start, who in _HOLDERS.items() if why and why.startswith(start)), None)
 
 
 def new_record(event: Event) -> TaskRecord:
@@ -179,14 +215,19 @@ def _submit(record: TaskRecord, event: Event) -> None:
         record.agent, record.caller = intern(event.agent), intern(event.caller)
         record.text, record.trace, record.detached = event.text, event.trace, event.detached
         record.reply_to = event.reply_to and intern(event.reply_to)
+        record.owned, record.follows, record.retry_of = event.owned, event.follows, event.retry_of
+        record.conversation = None if event.conversation == record.id else event.conversation
 
 
 def _end(record: TaskRecord, event: Event) -> None:
     if event.code == NoRoute.default_code and event.at < record.last_event_at and not record.parent:
         return
-    if record.is_open or _found_no_queue(record) or event.at < (record.ended_at or 0):
+    # The first ending stands, but for a caller's verdict on a result that its agent has completed.
+    outranks = (event.code != MISSED, event.at) < (record.code != MISSED, record.ended_at or 0)
+    if record.is_open or _found_no_queue(record) or outranks:
         record.state, record.ended_at = State(event.event), event.at
         record.code, record.error, record.cause = event.code, event.text, event.cause
+        record.stopped_by = event.by
 
 
 def _found_no_queue(record: TaskRecord) -> bool:
@@ -203,6 +244,9 @@ def _add_detail(details: Details, event: Event) -> None:
             details.replayed[event.epoch, event.attempt] = event.at
         case "progress" if event.text is not None:
             details.progress = max(details.progress or (0, ""), (event.at, event.text))
+        case "paused" | "resumed" if not details.switch or event.seq > details.switch.seq:
+            paused = event.event == "paused"
+            details.switch = Switch(event.seq, event.epoch, event.at, paused, event.text)
         case "sleep":
             details.sleeps_until = max(details.sleeps_until, event.until or 0)
         case "canceling":

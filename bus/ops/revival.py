@@ -60,9 +60,12 @@ def revival(
         )
     if lane == "tasks":
         unwanted = _why_unwanted(message, history)
+        anew = unwanted or _has_ended(letter, message, now, history)
+        if anew and isinstance(message.bus, Terms) and message.bus.assignment:
+            return Stays("it is an owner's task, and only its owner starts a new attempt; purge it")
         if unwanted and not force:
             return Stays(f"{unwanted}; purge it, or run it anew with `bus dead replay --force`")
-        if unwanted or _has_ended(letter, message, now, history):
+        if anew:
             return _new_task(letter, message)
     headers = {REPLAY_HEADER: letter.ref} | (letter.trace.headers if letter.trace else {})
     if letter.topic is not None:

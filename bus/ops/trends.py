@@ -81,22 +81,30 @@ class Trends(History):
     def add(self, event: Event) -> TaskRecord:
         old = self.tasks.get(event.task)
         whole, was_open, tokens = (old.whole, old.is_open, old.tokens) if old else (False, True, 0)
+        completed_at = old.ended_at if old and old.state is State.COMPLETED else None
         record = super().add(event)
-        submitted, ended = record.whole and not whole, was_open and not record.is_open
+        overruled = completed_at is not None and record.state is State.FAILED
+        submitted = record.whole and not whole
+        ended = overruled or (was_open and not record.is_open)
         spent = record.tokens - tokens
         if not (submitted or ended or spent):
             return record
         agent = record.agent if self._is_member(record.agent) else OTHER
         if event.at >= self._since:
             self.tokens[agent] += spent
-            if ended:
+            if ended:  # A counter cannot fall, so an overruled task stays among the completed too.
                 self.ended[agent, record.state] += 1
+        if overruled and completed_at is not None:
+            for tally in self._tallies(record.caller, agent, completed_at):
+                if tally.completed:
+                    tally.completed -= 1
+                    tally.seconds = max(0, tally.seconds - _seconds(record, completed_at))
         for tally in self._tallies(record.caller, agent, event.at):
             tally.submitted += submitted
             tally.tokens += spent
             if ended and record.state is State.COMPLETED:
                 tally.completed += 1
-                tally.seconds += max(0, event.at - (record.accepted_at or record.submitted_at))
+                tally.seconds += _seconds(record, event.at)
             elif ended and record.state is State.CANCELED:
                 tally.canceled += 1
             elif ended:
@@ -112,3 +120,7 @@ class Trends(History):
             else:
                 caller = OTHER
         return [slot[caller, agent] for slot in slots]
+
+
+def _seconds(record: TaskRecord, ended_at: float) -> float:
+    return max(0, ended_at - (record.accepted_at or record.submitted_at))

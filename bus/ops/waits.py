@@ -4,13 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from bus.ops.history import SHORT_ID, History
-from bus.ops.records import TaskRecord
+from bus.ops.records import TaskRecord, holder_in
 from bus.ops.words import span
 from bus.rules.routing import AgentInfo
 from bus.wire.context import State
 
 QUIET = 300.0  # A task that shows no sign of life for this long counts as stuck.
 _GRACE = 10.0
+_NESTED_CONVERSATIONS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,8 @@ class Waits:
         self._agents = {agent.name: agent for agent in agents}
         self._quiet = quiet
         self._judged: dict[str, Wait] = {}
+        self._firsts: dict[str, TaskRecord] = {}
+        self._judging: set[str] = set()
 
     def of(self, record: TaskRecord) -> Wait | None:
         if record.is_open and record.id not in self._judged:
@@ -55,7 +58,8 @@ class Waits:
         attached = (child for child in self.history.children(task) if not child.detached)
         below = [wait for child in attached if (wait := self._judged.get(child.id))]
         # A step that awaits a child is as well or as badly off as that child.
-        own = [wait for wait in (self._question(task), not below and self._step(task)) if wait]
+        held = self._pause(task), self._turn(task)
+        own = [w for w in (*held, self._question(task), not below and self._step(task)) if w]
         waits = own + ([self._children(below)] if below else [])
         return max(waits, key=lambda wait: wait.stuck) if waits else self._otherwise(task)
 
@@ -97,6 +101,59 @@ class Waits:
         fix = f"`bus cancel {task.id[:SHORT_ID]}` tells it again; see also `bus doctor`"
         return Wait("ending", why, task.id, stuck, fix if stuck else None)
 
+    def _pause(self, task: TaskRecord) -> Wait | None:
+        if (pause := task.pause) is None:
+            return None
+        top, waited = self._paused_from(task), self.now - pause.at
+        words, fix = pause.why or "paused", f"`bus resume {top.id[:SHORT_ID]}`"
+        holder = holder_in(top.pause.why if top.pause else None)
+        ask_owner = f"start its owner {top.caller}, or see why that does not authorize it"
+        if holder == "owner":
+            fix = ask_owner
+        elif holder is None and top.owned:  # Its text is hidden, so it may be either.
+            fix = f"{fix}; or {ask_owner}"
+        why = f"it is {words} (since {span(waited)} ago)"
+        return Wait(
+            "owner" if holder == "owner" else "paused", why, top.id, waited > self._quiet, fix
+        )
+
+    def _paused_from(self, task: TaskRecord) -> TaskRecord:
+        """The task whose release would release this one."""
+        seen = {task.id}
+        while task.pause and holder_in(task.pause.why) in ("above", None):
+            parent = self.history.open.get(task.parent or "")
+            if not (parent and parent.pause) or parent.id in seen:
+                break
+            seen.add(parent.id)
+            task = parent
+        return task
+
+    def _turn(self, task: TaskRecord) -> Wait | None:
+        """A follow-up is as well or as badly off as the first open task of its conversation."""
+        if (before := self.history.open.get(task.follows or "")) is None:
+            return None
+        why = f"it waits for task {before.id[:SHORT_ID]}, before it in its conversation"
+        first, ahead = self._first_in_line(before), None
+        if first.id not in self._judging and len(self._judging) < _NESTED_CONVERSATIONS:
+            self._judging.add(first.id)
+            ahead = self.of(first)
+            self._judging.remove(first.id)
+        if ahead and ahead.stuck:
+            return replace(ahead, kind="conversation", why=f"{why}, which is stuck")
+        return Wait("conversation", why, task.id)
+
+    def _first_in_line(self, task: TaskRecord) -> TaskRecord:
+        line = {task.id}
+        while task.id not in self._firsts:
+            before = self.history.open.get(task.follows or "")
+            if before is None or before.id in line:
+                break
+            line.add(before.id)
+            task = before
+        first = self._firsts.get(task.id, task)
+        self._firsts |= dict.fromkeys(line, first)
+        return first
+
     def _question(self, task: TaskRecord) -> Wait | None:
         for question in task.open_questions:
             waited = self.now - (question.asked_at or self.now)
@@ -130,6 +187,9 @@ class Waits:
             return self._unless_quiet(task, "working", why)
         waited = self.now - task.last_event_at
         stuck = waited > self._quiet
+        if agent and agent.status == "paused":
+            why = f"{task.agent} is paused, and leaves it in its queue"
+            return Wait("agent-paused", why, task.id, stuck, f"`bus agents resume {task.agent}`")
         if agent and agent.status == "full":
             why = f"{task.agent} is full, with {agent.running:,} running"
             fix = f"add a replica of {task.agent}, or raise its concurrency"

@@ -5,15 +5,19 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from pydantic import BaseModel, Field
 
 from bus.errors import Refused, Unreachable
 from bus.ops.dead import purge_dead, replay_dead
+from bus.ops.records import TaskRecord
+from bus.ops.signals import Signaled, signal_agent, signal_task
 from bus.ops.views import Facts
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.handle import Handle
 from bus.wire.context import Prompt, State
+from bus.wire.payloads import Signal
 
 MOST_LETTERS = 5000
 _LOOK_EVERY = 0.05
@@ -25,40 +29,54 @@ class TaskOrder(BaseModel, extra="forbid"):
     value: str = ""
 
 
+class AgentOrder(BaseModel, extra="forbid"):
+    reason: str = ""
+
+
 class LetterOrder(BaseModel, extra="forbid"):
     refs: list[str] = Field(min_length=1, max_length=MOST_LETTERS)
 
 
 @dataclass(frozen=True)
-class TaskAction:
-    """With a `label`, a task in one of `states` has a button, which first shows `warning`."""
+class Button:
+    """It first shows `warning`, and asks for a reason."""
 
-    run: Callable[[Bus, Handle, TaskOrder], Awaitable[Facts]]
-    label: str | None = None
-    warning: str = ""
-    states: tuple[State, ...] = (State.SUBMITTED, State.WORKING, State.INPUT_REQUIRED)
-
-
-async def _cancel(_: Bus, handle: Handle, order: TaskOrder) -> Facts:
-    status = await handle.status()
-    if not status.done or status.unconfirmed:
-        status = await handle.cancel(order.reason or "canceled from the dashboard")
-        if status.unconfirmed:
-            why = f"{status.agent} is silent, and gets it when it is back"
-            return {"ok": False, "message": f"The cancel is sent but unconfirmed: {why}."}
-        if status.state is State.CANCELED:
-            return {"ok": True, "message": "The task is canceled."}
-    return {"ok": False, "message": f"The task had already ended: {status.state}."}
+    label: str
+    warning: str
+    suits: Callable[[TaskRecord], bool]
+    danger: bool = False
 
 
-async def _answer(bus: Bus, handle: Handle, order: TaskOrder) -> Facts:
+def buttons_for(record: TaskRecord) -> list[Facts]:
+    return [
+        {"name": signal.value.lower(), "label": b.label, "warning": b.warning, "danger": b.danger}
+        for signal, b in _BUTTONS.items()
+        if b.suits(record)
+    ]
+
+
+async def _signal_task(signal: Signal, bus: Bus, task_id: str, order: TaskOrder) -> Facts:
+    return _told(await signal_task(bus, task_id, signal, order.reason, "the task"))
+
+
+async def _signal_agent(signal: Signal, bus: Bus, name: str, order: AgentOrder) -> Facts:
+    return _told(await signal_agent(bus, name, signal, order.reason))
+
+
+def _told(outcome: Signaled) -> Facts:
+    told = {"ok": outcome.ok, "message": f"{outcome.words[0].upper()}{outcome.words[1:]}."}
+    return told | ({"new_task": outcome.new_task} if outcome.new_task else {})
+
+
+async def _answer(bus: Bus, task_id: str, order: TaskOrder) -> Facts:
+    handle = await bus.handle(task_id, operator=True)
     await handle.answer((await _open_prompt(bus, handle, order.prompt)).id, order.value)
     return {"ok": True, "message": "The answer is sent."}
 
 
-async def _reveal(bus: Bus, handle: Handle, order: TaskOrder) -> Facts:
+async def _reveal(bus: Bus, task_id: str, order: TaskOrder) -> Facts:
     """A question that its agent keeps out of the events."""
-    prompt = await _open_prompt(bus, handle, order.prompt)
+    prompt = await _open_prompt(bus, await bus.handle(task_id, operator=True), order.prompt)
     return prompt.model_dump(mode="json", include={"question", "buttons"})
 
 
@@ -92,16 +110,53 @@ async def _purge(bus: Bus, order: LetterOrder) -> Facts:
     return {"ok": not rest, "message": f"Purged {count:,} of {wanted:,}.{rest}"}
 
 
-ON_TASKS = {
-    "cancel": TaskAction(
-        _cancel, "Cancel task", "This stops the task and all beneath it. It cannot be undone."
+def _may_resume(task: TaskRecord) -> bool:
+    """The events tell of a pause only once the agent has taken the task."""
+    return task.pause is not None or (task.state is State.SUBMITTED and not task.attempts)
+
+
+def _may_retry(task: TaskRecord) -> bool:
+    if task.is_open:
+        return task.state is not State.SUBMITTED and task.pause is None
+    return task.state is State.FAILED and not task.owned
+
+
+_BUTTONS = {
+    Signal.PAUSE: Button(
+        "Pause task",
+        "This holds the task and all beneath it at their next step. Their deadlines run on.",
+        lambda task: task.is_open and task.pause is None,
     ),
-    "answer": TaskAction(_answer),
-    "reveal": TaskAction(_reveal),
+    Signal.RESUME: Button(
+        "Resume task", "This releases the task, unless its parent or owner holds it.", _may_resume
+    ),
+    Signal.RETRY: Button(
+        "Retry task",
+        "An open task is interrupted and replayed; a failed one opens anew. Finished steps are "
+        "kept, and the others run again.",
+        _may_retry,
+    ),
+    Signal.SKIP: Button(
+        "Skip task",
+        "This stops the task and all beneath it, and tells its parent that it may go on without "
+        "it. It cannot be undone.",
+        lambda task: task.is_open and task.parent is not None,
+        danger=True,
+    ),
+    Signal.CANCEL: Button(
+        "Cancel task",
+        "This stops the task and all beneath it. It cannot be undone.",
+        lambda task: task.is_open,
+        danger=True,
+    ),
+}
+ON_TASKS: dict[str, Callable[[Bus, str, TaskOrder], Awaitable[Facts]]] = {
+    **{signal.value.lower(): partial(_signal_task, signal) for signal in _BUTTONS},
+    "answer": _answer,
+    "reveal": _reveal,
+}
+ON_AGENTS = {
+    "pause": partial(_signal_agent, Signal.PAUSE),
+    "resume": partial(_signal_agent, Signal.RESUME),
 }
 ON_LETTERS = {"replay": _replay, "purge": _purge}
-BUTTONS = [
-    {"name": name, "label": action.label, "warning": action.warning, "states": action.states}
-    for name, action in ON_TASKS.items()
-    if action.label
-]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import mimetypes
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -26,6 +27,7 @@ from bus.ops.views import Facts
 from bus.ops.waits import QUIET
 from bus.ops.web import serving
 from bus.runtime.connection import Bus
+from bus.runtime.outbox import EVENTS_EVERY
 from bus.wire.codec import explain
 
 T = TypeVar("T")
@@ -33,6 +35,7 @@ M = TypeVar("M", bound=BaseModel)
 Acting = Callable[..., contextlib.AbstractAsyncContextManager[Bus]]
 STATIC = Path(__file__).parent / "static"
 _ACTIONS_AT_ONCE = 8
+_EVENT_PATIENCE = 2.0
 _VIEWS = {
     "status": lambda *_: {},
     "overview": pages.overview,
@@ -76,6 +79,7 @@ class _Site:
                 Route("/api/{name}", self._view),
                 Route("/api/dead/{name}", self._act_on_letters, methods=["POST"]),
                 Route("/api/tasks/{id}/{name}", self._act_on_task, methods=["POST"]),
+                Route("/api/agents/{agent}/{name}", self._act_on_agent, methods=["POST"]),
                 Mount("/static", StaticFiles(directory=STATIC)),
             ],
             exception_handlers={BusError: _explained, HTTPException: _explained},
@@ -95,11 +99,20 @@ class _Site:
         return self._page(pages.dead(found, bodies=bodies))
 
     async def _act_on_task(self, request: Request) -> Response:
-        action = _named(request, actions.ON_TASKS)
+        act = _named(request, actions.ON_TASKS)
         order = await self._order(request, actions.TaskOrder)
         record = self._monitor.history.find(request.path_params["id"])
         async with self._actor() as bus:
-            return _json(await action.run(bus, await bus.handle(record.id, operator=True), order))
+            answer = await act(bus, record.id, order)
+        if new_task := answer.get("new_task"):
+            await self._catch_up(new_task)
+        return _json(answer)
+
+    async def _act_on_agent(self, request: Request) -> Response:
+        act = _named(request, actions.ON_AGENTS)
+        order = await self._order(request, actions.AgentOrder)
+        async with self._actor() as bus:
+            return _json(await act(bus, request.path_params["agent"], order))
 
     async def _act_on_letters(self, request: Request) -> Response:
         act = _named(request, actions.ON_LETTERS)
@@ -107,6 +120,12 @@ class _Site:
         # With no name, like `bus dead`: a new task's id derives from its caller's.
         async with self._actor(name=None) as bus, self._at_letters:
             return _json(await act(bus, order))
+
+    async def _catch_up(self, task_id: str) -> None:
+        """The page goes to a new task at once, and its event may still be on its way."""
+        give_up = time.monotonic() + _EVENT_PATIENCE
+        while task_id not in self._monitor.history.tasks and time.monotonic() < give_up:
+            await asyncio.sleep(EVENTS_EVERY / 2)
 
     async def _order(self, request: Request, model: type[M]) -> M:
         if self._read_only:
@@ -128,10 +147,7 @@ class _Site:
             raise Unreachable("the broker is away, so nothing was done; try again when it is back")
 
     def _page(self, facts: Facts) -> Response:
-        rights = {
-            "read_only": self._read_only,
-            "actions": [] if self._read_only else actions.BUTTONS,
-        }
+        rights = {"read_only": self._read_only}
         return _json(facts | {"status": pages.status(self._monitor) | rights})
 
 

@@ -34,7 +34,7 @@ def _link(finding: Finding, census: Census) -> Link:
 def _stuck(census: Census) -> Iterator[tuple[Finding, Link]]:
     groups: defaultdict[tuple[str, str], list[tuple[TaskRecord, Wait]]] = defaultdict(list)
     for record, wait in census.troubles:
-        if wait.kind not in ("offline", "ledger"):  # Told as the agent's absence.
+        if wait.kind not in ("offline", "ledger", "agent-paused"):  # Told with the agent.
             agent = "" if wait.kind == "question" else record.agent  # One page has them all.
             groups[agent, wait.kind].append((record, wait))
     for (agent, kind), group in sorted(groups.items()):
@@ -45,5 +45,9 @@ def _stuck(census: Census) -> Iterator[tuple[Finding, Link]]:
             continue
         link = {"view": "tasks", "agent": agent, "stuck": "1"}
         link = link if group[1:] else {"view": "task", "id": oldest.id}
+        if kind == "paused":  # Someone chose it, and may have forgotten.
+            title = f"{agent} has {counted(len(group), 'task')} left paused"
+            yield Finding("tasks", "warning", title, wait.fix, wait.why), link
+            continue
         title = f"{agent} has {counted(len(group), 'stuck task')}"
         yield Finding("tasks", "critical", title, wait.fix, wait.why), link

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from bus.errors import InvalidMessage
 from bus.ops import views
+from bus.ops.dashboard.actions import buttons_for
 from bus.ops.dashboard.findings import findings
 from bus.ops.dead import DeadLetter, Found, causes
 from bus.ops.doctor import team_of
@@ -95,8 +96,10 @@ def queues(monitor: Monitor, query: Query) -> Facts:
     for place, traffic in monitor.history.traffic[window].filled(now):
         for (_, agent), tally in traffic.items():
             arrivals[agent][place] += tally.submitted
+    paused = {agent.name for agent in monitor.agents() if agent.status == "paused"}
     rows = [
         asdict(queue)
+        | {"paused": queue.kind == "tasks" and queue.agent in paused}
         | {"depths": [peaks.get(n, {}).get(queue.name) for n in range(POINTS)]}
         | {"arrivals": arrivals[queue.agent] if queue.kind == "tasks" else None}
         for queue in monitor.queues
@@ -151,7 +154,8 @@ def task(monitor: Monitor, query: Query) -> Facts:
     for row in reversed(rows[:first]):
         if row["id"] == (above[0] if above else rows[first])["parent"]:
             above.insert(0, row)
-    return {"id": record.id, "tree": above + rows[first : first + TREE_ROWS], "total": len(rows)}
+    tree = above + rows[first : first + TREE_ROWS]
+    return {"id": record.id, "tree": tree, "total": len(rows), "buttons": buttons_for(record)}
 
 
 def questions(monitor: Monitor, _: Query) -> Facts:

@@ -30,6 +30,17 @@ export async function act(name, path, order) {
   }
 }
 
+// A button that asks for a reason, and then sends a control signal.
+export function signalButton(path, { label, text = label, subject, warning, danger, small, then }) {
+  async function onclick() {
+    const order = await confirm({ title: `${label}?`, subject, warning, label, danger, withReason: true });
+    const answer = order && (await act(path, path, order));
+    if (answer) then?.(answer);
+  }
+  const style = danger ? "danger" : small && "small";
+  return h("button", { key: path, class: style, "aria-label": label, onclick, disabled: isUnderWay(path) }, text);
+}
+
 // Gives the form's fields, or null if the person thought better of it.
 export function confirm({ title, subject, warning, label, danger, withReason }) {
   const dialog = document.getElementById("dialog");

@@ -80,9 +80,9 @@ function link(edge, route, busiest, floor) {
 }
 
 function node({ name, x, y }, agent) {
-  const tone = !agent ? "idle" : !agent.live || agent.problem ? "bad" : agent.status === "full" ? "warn" : "good";
+  const tone = !agent ? "idle" : !agent.live || agent.problem ? "bad" : agent.status === "serving" ? "good" : "warn";
   const load = agent && (agent.stuck ? `${compact(agent.stuck)} stuck` : `${compact(agent.open)} open`);
-  const note = !agent ? "not an agent" : agent.live ? load : `offline · ${load}`;
+  const note = !agent ? "not an agent" : ["offline", "paused"].includes(agent.status) ? `${agent.status} · ${load}` : load;
   return h("a.node", { key: name, class: agent ? tone : "outside", href: agent && href({ view: "tasks", agent: name }) },
     h("title", name),
     h("rect", { x, y: y - NODE.height / 2, ...NODE, rx: 8 }),

@@ -7,12 +7,13 @@ import { here, href } from "./place.js";
 export const WINDOWS = { "5m": "5 minutes", "1h": "hour", "24h": "24 hours" };
 const TONES = {
   submitted: "idle", working: "info", "input-required": "warn", completed: "good", failed: "bad",
-  rejected: "bad", canceled: "idle", serving: "good", full: "warn", offline: "bad",
+  rejected: "bad", canceled: "idle", serving: "good", full: "warn", offline: "bad", paused: "warn", skipped: "idle",
 };
 
-export const toneOf = (task) => (task.stuck && task.state !== "input-required" ? "bad" : TONES[task.state]);
+export const standing = (task) => (task.paused ? "paused" : task.skipped ? "skipped" : task.state);
+export const toneOf = (task) => (task.stuck && !task.paused && task.state !== "input-required" ? "bad" : TONES[standing(task)]);
 export const badge = (text, tone = TONES[text]) => h("span.badge", { class: tone }, h("i.dot"), text);
-export const stateOf = (task) => h("span.states", badge(task.state), task.stuck && h("span.flag", "stuck"));
+export const stateOf = (task) => h("span.states", badge(standing(task)), task.stuck && h("span.flag", "stuck"));
 export const figure = (value, tone) => h("span", { class: value ? tone : "faint" }, number(value));
 export const when = (iso, now) => iso && h("time", { datetime: iso, title: moment(iso) }, ago(iso, now));
 export const empty = (title, hint) => h("div.empty", h("strong", title), hint && h("p", prose(hint)));

@@ -1,5 +1,6 @@
 // The team at a glance: what needs someone first, then rates, agents and who calls whom.
 
+import { signalButton } from "../actions.js";
 import { chart, legend, spark } from "../charts.js";
 import { h } from "../dom.js";
 import { compact, count, epoch, number, sentence, span, sum } from "../format.js";
@@ -26,7 +27,7 @@ export function view(data) {
       card(`Tasks ended per ${span(step)}`, legend(outcomes(series)), chart("Tasks ended", outcomes(series), start, step)),
       card(`Tokens per ${span(step)}`, `${number(sum(series.tokens))} in all`, chart("Tokens spent", tokens, start, step))),
     card("Agents", `rates over the ${last}`,
-      agents.length ? agentTable(agents, step) : empty("This team has no agents", "Start some with `bus run FILE`.")),
+      agents.length ? agentTable(agents, step, data.status) : empty("This team has no agents", "Start some with `bus run FILE`.")),
     card("Who delegates to whom", `tasks given in the ${last}, or still open`,
       edges.length ? graph(edges, agents) : empty(`No task was given in the ${last}`)),
   ];
@@ -58,7 +59,16 @@ function attention(findings) {
       fix(finding.fix)))));
 }
 
-function agentTable(agents, step) {
+// An offline agent's card does not say whether it is paused, so it has both.
+function intakeButtons({ name, status }) {
+  const button = (signal, text, warning) =>
+    signalButton(`agents/${name}/${signal}`, { label: `${text} ${name}`, text, subject: name, warning, small: true });
+  return h("span.states",
+    status !== "paused" && button("pause", "Pause", "New tasks wait in its queue, and their deadlines run on. It goes on with those it has."),
+    ["paused", "offline"].includes(status) && button("resume", "Resume", "It takes the tasks in its queue again."));
+}
+
+function agentTable(agents, step, status) {
   const perMinute = ({ series }) => ended(series) / ((series.completed.length * step) / 60);
   const meanTime = ({ series }) => sum(series.completed) ? span(sum(series.seconds) / sum(series.completed)) : h("span.faint", "–");
   return table([
@@ -77,5 +87,6 @@ function agentTable(agents, step) {
     ["Failed", (agent) => figure(sum(agent.series.failed), "bad"), "number wide"],
     ["Mean time", meanTime, "number wide"],
     ["Tokens", (agent) => sum(agent.series.tokens) ? compact(sum(agent.series.tokens)) : figure(0), "number wide"],
+    ...(status.read_only ? [] : [["Intake", intakeButtons, "number"]]),
   ], agents, (agent) => ({ key: agent.name, class: (!agent.live || agent.problem) && "alarm" }));
 }

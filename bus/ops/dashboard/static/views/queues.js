@@ -35,8 +35,9 @@ function nameOf(queue) {
   ];
 }
 
-function statusOf({ unserved, kind, ready }) {
+function statusOf({ unserved, paused, kind, ready }) {
   if (unserved) return badge("no consumer", "bad");
+  if (paused) return badge("paused");
   if (!ready) return h("span.faint", "empty");
   return kind === "dead" ? badge("dead letters", "warn") : badge("backlog", "info");
 }

@@ -1,24 +1,24 @@
 // One task: why it waits, what can be done, and its whole tree as a timeline.
 
-import { act, confirm, isUnderWay } from "../actions.js";
+import { signalButton } from "../actions.js";
 import { h } from "../dom.js";
 import { compact, count, epoch, moment, number, sentence, shortId, span } from "../format.js";
-import { card, fix, stateOf, textOf, toneOf, when } from "../parts.js";
-import { href, taskHref } from "../place.js";
+import { badge, card, fix, standing, stateOf, textOf, toneOf, when } from "../parts.js";
+import { go, here, href, taskHref } from "../place.js";
 import { question } from "./questions.js";
 
 const TICKS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 10_800, 21_600, 86_400];
 const ALL_STEPS_UP_TO = 80; // Past this many in a tree, only the chosen task shows its own.
 
-export function view({ id, tree, total, status }) {
+export function view({ id, tree, total, buttons, status }) {
   const task = tree.find((row) => row.id === id);
   const size = tree.length < total ? `${number(tree.length)} of ${count(total, "task")}, around this one` : count(total, "task");
   return [
     h("p.crumbs", h("a", { href: href({ view: "tasks" }) }, "Tasks"), " / ", h("span.mono", id)),
     h("div.heading", { key: "heading" },
       h("div.subject-line", h("h1", textOf(task.text)), stateOf(task)),
-      h("div.buttons", status.actions.filter((action) => action.states.includes(task.state)).map((action) => button(action, task)))),
-    task.why && callout(task.stuck ? "bad" : "info", task.stuck ? "Why it is stuck" : "Why it is open", task.why, fix(task.fix)),
+      h("div.buttons", !status.read_only && buttons.map((action) => button(action, task)))),
+    task.why && callout(task.stuck ? "bad" : task.paused ? "warn" : "info", task.stuck ? "Why it is stuck" : "Why it is open", task.why, fix(task.fix)),
     task.error && callout(toneOf(task), task.error.code, task.error.message ?? ""),
     tree.flatMap((row) => row.prompts).map((prompt) => question(prompt, status)),
     facts(task, status.now),
@@ -30,14 +30,10 @@ function callout(tone, title, words, remedy) {
   return h("div.callout", { key: title, class: tone }, h("b", title), h("p", sentence(words)), remedy);
 }
 
-function button({ name, label, warning }, task) {
-  const path = `tasks/${task.id}/${name}`;
-  async function onclick() {
-    const subject = [`${task.agent} · ${shortId(task.id)} · `, textOf(task.text)];
-    const order = await confirm({ title: `${label}?`, subject, warning, label, danger: true, withReason: true });
-    if (order) await act(path, path, order);
-  }
-  return h("button.danger", { key: name, onclick, disabled: isUnderWay(path) }, label);
+function button(action, task) {
+  const subject = [`${task.agent} · ${shortId(task.id)} · `, textOf(task.text)];
+  const then = ({ new_task }) => new_task && task.id.startsWith(here().id) && go(taskHref(new_task));
+  return signalButton(`tasks/${task.id}/${action.name}`, { ...action, subject, then });
 }
 
 function facts(task, now) {
@@ -45,6 +41,8 @@ function facts(task, now) {
   const rows = {
     Agent: h("a", { href: href({ view: "tasks", agent: task.agent }) }, task.agent),
     Caller: task.parent ? h("a", { href: taskHref(task.parent) }, task.caller) : task.caller,
+    "Retry of": task.retry_of && h("a.mono", { href: taskHref(task.retry_of) }, shortId(task.retry_of)),
+    "Stopped by": task.stopped_by && h("bdi", task.stopped_by),
     Submitted: when(task.submitted_at, now),
     Time: span(task.seconds),
     Deadline: !task.ended_at && task.deadline && h("span", { title: moment(task.deadline) }, left > 0 ? `in ${span(left)}` : `${span(-left)} ago`),
@@ -75,15 +73,16 @@ function timeline(tree, chosen, now) {
     const reason = task.error?.message ?? (task.waits_for !== "children" && task.why);
     return h("a.row", { key: task.id, href: taskHref(task.id), "aria-current": task === chosen && "true" },
       h("span.label.line", indent(task.depth),
-        h("i.dot", { class: toneOf(task), title: task.state }), h("b", task.agent),
+        h("i.dot", { class: toneOf(task), title: standing(task) }), h("b", task.agent),
+        (task.paused || task.skipped) && badge(standing(task)),
         task.attempts > 1 && h("span.badge.warn", `attempt ${task.attempts}`), h("span.muted", textOf(task.text))),
       h("span.track",
         piece("queued", submitted, accepted, `queued for ${span(accepted - submitted)}`),
-        accepted < end(task) && piece(`run ${toneOf(task)}`, accepted, end(task), task.state),
+        accepted < end(task) && piece(`run ${toneOf(task)}`, accepted, end(task), standing(task)),
         task.replayed_at.map((at) => piece("replayed", epoch(at), epoch(at), `replayed at ${moment(at)}`))),
       h("span.number", span(task.seconds)),
       h("span.number.wide", task.tokens > 0 && compact(task.tokens)),
-      reason && h("span.reason", { ...indent(task.depth), class: toneOf(task) === "bad" ? "bad" : "faint" }, `${task.state}: ${reason}`));
+      reason && h("span.reason", { ...indent(task.depth), class: toneOf(task) === "bad" ? "bad" : "faint" }, task.paused || task.skipped ? reason : `${task.state}: ${reason}`));
   }
 
   function stepRow(task, step, n) {

@@ -1,0 +1,143 @@
+"""An operator's control signals, and the words for what came of each, for commands and the page."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from bus.errors import Unreachable
+from bus.ledger.rows import CallRow
+from bus.ops.records import holder_in
+from bus.rules.ids import retry_id
+from bus.runtime import messaging
+from bus.runtime.connection import Bus, session_of
+from bus.runtime.controls import receipt_in
+from bus.runtime.handle import Handle
+from bus.runtime.status import Status
+from bus.wire.codec import clip
+from bus.wire.context import State
+from bus.wire.envelope import AgentMessage
+from bus.wire.names import checked_name
+from bus.wire.payloads import ControlSignal, Signal
+
+T = TypeVar("T")
+INTAKE_DAYS = 7
+_QUEUED_PATIENCE = 0.25  # An agent says nothing of a task that is still in its queue.
+
+
+@dataclass(frozen=True)
+class Signaled:
+    """`ok` means that what was asked for is confirmed."""
+
+    ok: bool
+    words: str
+    new_task: str | None = None
+
+
+async def signal_task(
+    bus: Bus, task_id: str, signal: Signal, reason: str | None, called: str
+) -> Signaled:
+    """On anyone's task. `called` is how the words name it."""
+    return await _SENDERS[signal](await bus.handle(task_id, operator=True), reason or None, called)
+
+
+async def signal_agent(bus: Bus, name: str, signal: Signal, reason: str | None) -> Signaled:
+    """Pause or resume its intake. Unlike `bus.request`, this waits for less than the TTL."""
+    session, name = session_of(bus), checked_name(name)
+    payload = ControlSignal(signal=signal, reason=clip(reason, 1000) if reason else None)
+    message = AgentMessage.new(bus.name, name, payload, ttl=INTAKE_DAYS * 86_400)
+    with session.expecting(message.id) as reply:
+        await messaging.send(session, message, None, None, session.queue.name)
+        receipt = await receipt_in(session, reply)
+    if receipt is None:
+        waits = f" within {INTAKE_DAYS} days"
+        return _unconfirmed(signal.value.lower(), f"agent {name}", "it", waits)
+    if signal is Signal.PAUSE:
+        return Signaled(True, f"agent {name} is paused: new tasks wait in its queue")
+    return Signaled(True, f"agent {name} takes tasks again")
+
+
+async def _stop(handle: Handle, reason: str | None, called: str, *, skip: bool) -> Signaled:
+    status = await handle.status()
+    if not status.done or status.unconfirmed:
+        status = await (handle.skip if skip else handle.cancel)(reason)
+        if status.unconfirmed:
+            return _unconfirmed("skip" if skip else "cancel", called, status.agent)
+        if status.state is State.CANCELED and status.skipped == skip:
+            return Signaled(True, f"{called} is {_ending(status)}")
+    return _had_ended(called, status)
+
+
+async def _switch(handle: Handle, reason: str | None, called: str, *, pause: bool) -> Signaled:
+    watch = handle._watch
+    before, status = await watch.look()
+    if status.done:
+        return _had_ended(called, status)
+    status, confirmed = await _answered(handle, (handle.pause if pause else handle.resume)(reason))
+    if not (confirmed or status.done):
+        return _unconfirmed("pause" if pause else "resume", called, status.agent)
+
+    def is_restated(row: CallRow, _: Status) -> bool:
+        """Until then the row holds our own guess: the receipt comes by another queue."""
+        in_effect = row.paused is not None if pause else holder_in(row.paused) != "own"
+        return row.seq > max(before.seq, 0) and in_effect
+
+    queued = status.state is State.SUBMITTED
+    patience = _QUEUED_PATIENCE if queued else watch.session.tuning.grace
+    row, status = await watch.until(is_restated, patience)
+    if status.done:
+        return _had_ended(called, status)
+    if pause and status.paused:
+        return Signaled(True, f"{called} is paused")
+    if pause:
+        return Signaled(False, f"{called} is not paused: a later resume outranks this pause")
+    if status.paused:
+        return Signaled(False, f"{called} is still {row.paused}")
+    return Signaled(True, f"{called} is {'resumed' if before.paused else 'not paused now'}")
+
+
+async def _retry(handle: Handle, reason: str | None, called: str) -> Signaled:
+    """Raises Refused for a task that can have no retry."""
+    agent = (await handle.status()).agent
+    try:
+        retried, confirmed = await _answered(handle, handle.retry(reason))
+    except Unreachable as silence:
+        if not (silence.may_arrive and silence.task_id == handle.id):
+            raise
+        then = f"; if the task has failed, the new one will be {retry_id(handle.id)}"
+        return _unconfirmed("retry", called, agent, then)
+    if retried.id != handle.id:
+        return Signaled(True, f"{called} had failed, and is retried as a new task", retried.id)
+    if not confirmed:
+        return _unconfirmed("retry", called, agent)
+    return Signaled(True, f"{called} is retried: any attempt under way is interrupted and replayed")
+
+
+async def _answered(handle: Handle, sending: Awaitable[T]) -> tuple[T, bool]:
+    """A handle returns before the grace period is over only if the agent has confirmed."""
+    give_up = time.monotonic() + handle._watch.session.tuning.grace
+    return await sending, time.monotonic() < give_up
+
+
+def _unconfirmed(what: str, called: str, who: str, more: str = "") -> Signaled:
+    why = f"{who} is silent, and gets it when it is back{more}"
+    return Signaled(False, f"the {what} of {called} is sent but unconfirmed: {why}")
+
+
+def _had_ended(called: str, status: Status) -> Signaled:
+    doubt = f", unconfirmed, as {status.agent} is silent" if status.unconfirmed else ""
+    return Signaled(False, f"{called} had already ended: {_ending(status)}{doubt}")
+
+
+def _ending(status: Status) -> str:
+    return "skipped" if status.skipped else status.state.value
+
+
+_SENDERS: dict[Signal, Callable[[Handle, str | None, str], Awaitable[Signaled]]] = {
+    Signal.CANCEL: partial(_stop, skip=False),
+    Signal.SKIP: partial(_stop, skip=True),
+    Signal.PAUSE: partial(_switch, pause=True),
+    Signal.RESUME: partial(_switch, pause=False),
+    Signal.RETRY: _retry,
+}
