@@ -178,6 +178,7 @@ def test_a_missed_expectation_is_charted_as_one_failure(order):
 async def test_a_follow_up_is_stuck_only_if_its_predecessor_is(memory):
     async with connect(agents=[agent_with("worker", worker)]) as bus, watching(bus) as tree:
         first = await bus.delegate("worker", "hang")
+        await tree(first.id, in_steps(1))
         second = await first.follow_up("then")
         third = await second.follow_up("last")
         (row,) = await tree(third.id, why(f"it waits for task {second.id[:8]}"))
