@@ -1,6 +1,8 @@
 """Steering, follow-ups, hand-offs and shared context, with every message sent twice."""
 
 import asyncio
+import contextlib
+import time
 from uuid import UUID
 
 import pytest
@@ -13,6 +15,7 @@ from bus import (
     InvalidMessage,
     Origin,
     Refused,
+    Retry,
     Route,
     TaskFailed,
     UnknownTask,
@@ -102,6 +105,7 @@ async def test_follow_ups_take_turns_and_read_what_came_before(any_broker, tmp_p
         three = await one.follow_up("three")
         await lets_others_by(bus, "w")
         assert (began, (await three.status()).state) == (["one"], "submitted")
+        assert "the task before it" in (await three.status()).note
         await one.steer("end")
         told = [["one", ["end"], "completed", ["end"], False], ["two", [], "failed", None, True]]
         assert await three.result() == [told, one.id, "p", "m"]
@@ -262,3 +266,70 @@ async def test_a_bare_update_reaches_the_tree_through_any_of_its_tasks(any_broke
             for _ in range(copies):
                 await bus.send(message.model_copy(update={"correlation_id": ids[0]}))
         assert await handle.result() == [1, 2]
+
+
+async def test_branches_keep_their_own_appends_and_reads_when_a_replay_reorders_them(any_broker):
+    go, seen = asyncio.Event(), []
+
+    async def leaf(task):
+        if task.text == "A":
+            await go.wait()
+        return task.text
+
+    async def lead(task):
+        async def one(name):
+            await task.shared.append("notes", await task.ask("leaf", name))
+            seen.append((name, await task.shared.get("notes")))
+
+        await asyncio.gather(one("A"), one("B"))
+        await task.prompt("Go?")
+        return await task.shared.get("notes")
+
+    async with connect(agents=[agent_with("lead", lead), agent_with("leaf", leaf)]) as bus:
+        handle = await bus.delegate("lead")
+        await eventually(lambda: seen)
+        go.set()
+        (prompt,) = (await handle.wait()).prompts
+        await handle.retry()
+        await handle.answer(prompt.id, "yes")
+        assert await handle.result() == ["B", "A"]
+    assert sorted(seen) == [("A", ["B", "A"])] * 2 + [("B", ["B"])] * 2
+
+
+async def test_no_steering_is_lost_to_a_failed_try_or_an_abandoned_wait(any_broker):
+    tries = []
+
+    async def work(task):
+        async def flaky():
+            tries.append(await task.steering(None))
+            await task.shared.append("log", "once")
+            return tries[1]
+
+        with contextlib.suppress(TimeoutError):
+            tries.append(await asyncio.wait_for(task.steering(None), 0.05))
+        task.progress("listening")
+        heard = await task.step("flaky", flaky, retry=Retry(delay=0))
+        await task.prompt("Go?")
+        return [heard, await task.shared.get("log")]
+
+    async with connect(agents=[agent_with("w", work)]) as bus:
+        handle = await bus.delegate("w")
+        await first_report(handle)
+        await handle.steer("important")
+        (prompt,) = (await handle.wait()).prompts
+        await handle.retry()
+        await handle.answer(prompt.id, "yes")
+        assert (await handle.result(), tries) == ([["important"], ["once"]], [["important"]] * 2)
+
+
+async def test_a_follow_up_does_not_wait_for_a_task_that_expired_in_the_queue(any_broker):
+    worker = agent_with("w", lambda task: task.text)
+    async with connect(agents=[worker]):
+        pass
+    async with connect(name="api") as bus:
+        first = await bus.delegate("w", deadline=1.5)
+        second = await first.follow_up("second")
+        expired_at = time.time() + 1.5
+    await eventually(lambda: time.time() > expired_at)
+    async with connect(agents=[worker]) as operator:
+        assert await (await operator.handle(second.id)).result() == "second"

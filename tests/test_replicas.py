@@ -177,9 +177,11 @@ async def test_a_new_ledger_gets_the_pause_the_steering_and_the_follow_up(any_br
             await first.steer("go")
             await second.wait()
             await second.steer("kept")
-            await second.pause("wait")
-        async with connect(agents=[agent_with("w", work)], ledger=tmp_path, take_over=True):
+            async with connect() as operator:
+                await (await operator.handle(second.id)).pause("wait")
             await reaches(second, lambda status: status.paused)
+        async with connect(agents=[agent_with("w", work)], ledger=tmp_path, take_over=True):
+            await reaches(second, lambda status: status.paused and not status.prompts)
             await second.resume()
 
             async def answered():

@@ -8,8 +8,8 @@ from uuid import UUID
 import pytest
 from aio_pika import Message
 
-from bus import AgentMessage, Budget, Refused, TaskCanceled, TaskFailed, connect
-from bus.payloads import ControlSignal, ExecutionContext, ExecutionRequest
+from bus import AgentMessage, Budget, Expectations, Refused, TaskCanceled, TaskFailed, connect
+from bus.payloads import ControlSignal, ExecutionContext, ExecutionRequest, Output
 from bus.rules import ids
 from support import (
     agent_with,
@@ -297,3 +297,54 @@ async def test_a_stop_says_who_and_why_through_every_level(any_broker):
             await root.result()
     stop = failed.value.__cause__
     assert (stop.by, stop.reason, stop.skipped) == ("pager", "night", False)
+
+
+async def test_a_retry_has_the_same_input_and_repeats_none_of_its_childrens_work(any_broker):
+    ran, seen, go = Counter(), [], asyncio.Event()
+
+    async def leaf(task):
+        ran[task.text] += 1
+        heard = await task.steering(None) if task.text in ("steered", "fails") else []
+        if task.text == "detached":
+            await go.wait()
+        if task.text in ("mended", "fails") and ran[task.text] == 1:
+            raise ValueError
+        return heard + await task.steering()
+
+    async def lead(task):
+        key = await task.step("k", lambda _: task.step_key, task.id)
+        seen.append((await task.steering(None), task.exchanges, key))
+        await task.delegate(
+            "leaf", "detached", detached=True, write=lambda db: ran.update(["write"])
+        )
+        mended = await task.delegate("leaf", "mended")
+        if (await mended.wait()).error:
+            await (await mended.retry()).result()
+        answers = []
+        for text in ("steered", "fails"):
+            child = await task.delegate("leaf", text, write=lambda db: ran.update(["write"]))
+            await child.steer("hint")
+            answers.append(await child.result())
+        return answers
+
+    async with connect(agents=[agent_with("lead", lead), agent_with("leaf", leaf)]) as bus:
+        handle = await bus.delegate("lead")
+        await handle.steer("go")
+        assert (await handle.wait()).state == "failed"
+        assert await (await handle.retry()).result() == [["hint"], ["hint"]]
+    assert seen[0] == seen[1]
+    assert ran == {"detached": 1, "mended": 2, "steered": 1, "fails": 2, "write": 3}
+
+
+async def test_an_operator_retries_a_result_that_missed_its_expectations(any_broker):
+    scores = iter([0.1, 0.9])
+
+    async def work(task):
+        return Output.new(quality_score=await task.step("score", lambda: next(scores)))
+
+    async with connect(name="api", agents=[agent_with("w", work)]) as bus, connect() as operator:
+        handle = await bus.delegate("w", expectations=Expectations.new(quality=0.5))
+        assert (await handle.wait()).state == "failed"
+        assert (
+            await (await (await operator.handle(handle.id)).retry()).wait()
+        ).state == "completed"

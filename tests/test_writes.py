@@ -37,6 +37,10 @@ class Table:
         return write
 
 
+def raises(error):
+    raise error
+
+
 def veto(db):
     raise Vetoed("sold out")
 
@@ -55,6 +59,8 @@ async def test_each_write_stands_or_falls_with_its_own_task(table):
         "smuggled": lambda db: db.execute("SELECT 1; COMMIT"),
         "ours": lambda db: db.execute("DELETE FROM outbox"),
         "exit": lambda db: exit(1),
+        "cancel": lambda db: raises(asyncio.CancelledError),
+        "lazy": lambda db: (row for row in ()),
         "async": lambda db: asyncio.sleep(0),
     }
     cases = {"plain": lambda db: None, **faults, "caught": carries_on}
@@ -106,3 +112,20 @@ async def test_a_child_writes_only_once_it_is_admitted_and_a_veto_costs_no_turn(
         await handle.result()
         assert list(await parent.bus.transact(table.rows)) == ["kept"]
     assert seen == [["Vetoed vetoed", "kept", "Refused turns"]] * 2
+
+
+async def test_a_child_opens_with_its_write_though_the_handler_stopped_waiting(memory):
+    written, go = [], asyncio.Event()
+
+    async def lead(task):
+        await task.delegate("leaf", "first")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(task.delegate("leaf", "second", write=written.append), 0.05)
+        go.set()
+        return await task.ask("leaf", "third")
+
+    async with connect(
+        agents=[agent_with("lead", lead), agent_with("leaf", lambda t: go.wait())]
+    ) as bus:
+        assert await bus.ask("lead", budget=Budget(open_tasks=2))
+    assert len(written) == 1

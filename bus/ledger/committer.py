@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from bus.background import Background, happens, unwatched
@@ -35,6 +36,14 @@ _Job = tuple[Callable[[B], Any], "asyncio.Future[Any] | None"]
 _Outcome = tuple[Any, Exception | None]
 
 
+@dataclass(frozen=True)
+class _Alone:
+    job: Callable[[Any], Any]
+
+    def __call__(self, batch: Any) -> Any:
+        return self.job(batch)
+
+
 class Committer(Generic[B]):
     """A job may be run again after a rollback, so it acts only through its batch."""
 
@@ -63,13 +72,16 @@ class Committer(Generic[B]):
         self._connected = True
         return ledger_id
 
-    def transact(self, job: Callable[[B], T]) -> asyncio.Future[T]:
-        """Run a job in a transaction. While the database is away, it waits."""
+    def transact(self, job: Callable[[B], T], *, alone: bool = False) -> asyncio.Future[T]:
+        """Run a job in a transaction. While the database is away, it waits.
+
+        An application's code runs `alone`: off the loop, and where its failure undoes no other job.
+        """
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         if self._closed:
             unwatched(done).set_exception(self._gone())
         else:
-            self._add(job, done)
+            self._add(_Alone(job) if alone else job, done)
             self._wanted.set()
         return done
 
@@ -126,7 +138,7 @@ class Committer(Generic[B]):
             if not self._jobs:
                 self._idle.set()
             await self._wanted.wait()
-            jobs = [self._jobs.popleft() for _ in range(min(len(self._jobs), MAX_BATCH))]
+            jobs = self._next_batch()
             if not self._jobs:
                 self._wanted.clear()
             if not jobs:
@@ -146,12 +158,20 @@ class Committer(Generic[B]):
                 self._deliver(batch, jobs, outcomes)
                 await asyncio.sleep(0)  # Let those just woken add to the next batch.
 
+    def _next_batch(self) -> list[_Job[B]]:
+        jobs: list[_Job[B]] = []
+        while self._jobs and len(jobs) < MAX_BATCH:
+            if type(self._jobs[0][0]) is _Alone:
+                return jobs or [self._jobs.popleft()]
+            jobs.append(self._jobs.popleft())
+        return jobs
+
     async def _commit(self, jobs: list[_Job[B]]) -> tuple[B, list[_Outcome]]:
         failed: dict[int, Exception] = {}
         while True:
             # Local statements take microseconds, and in a thread each would queue for the GIL.
             # The wait for the disk, or for a lock, always happens off the loop.
-            if not self._driver.begin_at_once():
+            if type(jobs[0][0]) is _Alone or not self._driver.begin_at_once():
                 ran = await self._off_loop(lambda: self._whole(jobs, failed))
             elif ran := self._run(jobs, failed):
                 if ran[0].store.writes:

@@ -20,7 +20,7 @@ _NOT_LENT = re.compile(
     r"|prepare|deallocate|discard|reset|set(?!\s+constraints))\b",
     re.IGNORECASE | re.DOTALL,
 )
-_PASSING = ("08", "40", "53")  # The link is lost, a deadlock, or the disk is full.
+_PASSING = ("08", "40", "53100")  # The link is lost, a deadlock, or the disk is full.
 
 
 class PostgresDriver(Driver):
@@ -86,7 +86,7 @@ class PostgresDriver(Driver):
                     cursor = self._db.execute(sql.encode(), values or None)
                 return cursor.fetchall() if cursor.description else []
             except Exception as error:
-                if isinstance(error, psycopg.Error) and (error.sqlstate or "")[:2] in _PASSING:
+                if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_PASSING):
                     raise StorageFault(self._one_line(error)) from None
                 self.execute("ROLLBACK TO lent")
                 raise

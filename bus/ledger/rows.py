@@ -87,6 +87,7 @@ class CallRow(Row):
     unchecked: int = 0  # The result is here, and nobody has checked it yet.
     conversation: str | None = None
     turn: int = 0
+    follows: str | None = None
     paused: str | None = None
     owned: int = 0
     asked: int = 0  # The highest permit that the task has asked its owner for.

@@ -22,7 +22,7 @@ from bus.transactions.recovery import Past
 from bus.transactions.tx import Tx
 from bus.wire.codec import digest
 from bus.wire.context import State
-from bus.wire.payloads import Output
+from bus.wire.results import Ending
 from bus.wire.traces import Trace
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class Step:
     ended: bool = False
     tokens: int = 0
     claims: set[str] = field(default_factory=set)  # The steps and prompts within it.
+    counted: set[str] = field(default_factory=set)  # What a new try counts from the start again.
 
     def __str__(self) -> str:
         return f"step {self.name!r}"
@@ -47,6 +48,8 @@ class Step:
 
 current_attempt: ContextVar["Attempt | None"] = ContextVar("bus_attempt", default=None)
 current_step: ContextVar[Step | None] = ContextVar("bus_step", default=None)
+# The last step, child or question in this line of the handler: it tells a gather's branches apart.
+branch: ContextVar[str] = ContextVar("bus_branch", default="")
 
 
 class Attempt:
@@ -67,7 +70,7 @@ class Attempt:
         self.checking: asyncio.Future[bool] | None = (
             None  # Until it is done, `paused` may be stale.
         )
-        self.forwarded: Output | None = None
+        self.forwarded: Ending | None = None
         self.span = tracing.invoking(work, self.number, above)
         self.figures = participant.seat.figures
         self._tokens = 0
@@ -82,16 +85,18 @@ class Attempt:
         """The ids of the children that earlier attempts opened."""
         return {child.id for child in self.past.children}
 
-    async def commit(self, job: Callable[[Tx, TaskRow], T]) -> T:
+    async def commit(self, job: Callable[[Tx, TaskRow], T], *, alone: bool = False) -> T:
         """If the task is no longer this attempt's, the handler is cancelled instead."""
         try:
-            return await self.submit(job)
+            return await self.submit(job, alone=alone)
         except Fenced:
             self.stop()
             raise asyncio.CancelledError from None
 
-    def submit(self, job: Callable[[Tx, TaskRow], T]) -> asyncio.Future[T]:
-        return self.participant.transact(lambda tx: job(tx, fence(tx, self.ref, self.number)))
+    def submit(self, job: Callable[[Tx, TaskRow], T], *, alone: bool = False) -> asyncio.Future[T]:
+        return self.participant.transact(
+            lambda tx: job(tx, fence(tx, self.ref, self.number)), alone=alone
+        )
 
     def recheck(self) -> None:
         """Something changed: stop if the fence no longer lets this attempt through."""
@@ -124,12 +129,22 @@ class Attempt:
             step = step.outer
         return True
 
-    def identify(self, kind: str, *content: object) -> str:
-        """Name something by what it is, where it stands and how many like it came before."""
+    def identify(self, kind: str, *content: object, per_try: bool = False) -> str:
+        """Name something by what it is, where it stands and how many like it came before.
+
+        With `per_try`, each try of the enclosing step meets the same one.
+        """
         step = current_step.get()
         name = f"{kind}:{digest(step and step.memo, *content)}"
         self._counts[name] += 1
+        if step and per_try:
+            step.counted.add(name)
         return f"{name}:{self._counts[name]}"
+
+    def try_afresh(self, step: Step) -> None:
+        self.claimed -= step.claims
+        for name in step.counted:
+            del self._counts[name]
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:

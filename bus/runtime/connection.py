@@ -104,7 +104,7 @@ class Bus:
         """Run your own statements in this connection's ledger, beside those of any `write=`."""
         participant = await self._participant(None)
         async with self._session.in_time("the transaction may still commit", participant.ledger):
-            return await participant.transact(lambda tx: run_in(tx, function))
+            return await participant.transact(lambda tx: run_in(tx, function), alone=True)
 
     @asynccontextmanager
     async def owner(

@@ -47,7 +47,8 @@ async def switch(watch: Watch, held: bool, reason: str | None) -> None:
 async def steer(watch: Watch, text: str, key: str | None) -> None:
     def send(tx: Tx, row: CallRow, message_id: UUID) -> bool:
         check_may_give_work(tx, row, watch.participant.registration)
-        return conversations.send_steering(tx, row, message_id, text, watch.session.queue.name)
+        conversations.send_steering(tx, row, message_id, text, watch.session.queue.name)
+        return True
 
     keyed = None if key is None else ids.derive("steer", watch.id, key)
     await _once(watch, "steer", send, text, message_id=keyed)
@@ -60,7 +61,7 @@ async def retry(watch: Watch, reason: str | None) -> Watch:
             retries.check_can_reopen(row.state if row.ended_at else State.FAILED, bool(row.owned))
             return False
         signal = ControlSignal(signal=Signal.RETRY, reason=reason)
-        note = Control(caller=row.caller, reopen=not ours)
+        note = Control(caller=row.caller, reopen=not ours, missed=row.state == State.FAILED)
         message = holds.control_message(tx, row, signal, note, message_id)
         tx.post(message, tx.seat.topology.address(row.agent, "mail"), watch.session.queue.name)
         return True
@@ -144,7 +145,9 @@ async def _once(
         with session.expecting(message_id) as reply:
             sent = await watch.commit(lambda tx: send(tx, watch.row(tx), message_id))
             return sent, await receipt_in(session, reply) if sent else None
-    memo = attempt.identify(kind, watch.id, *content)
+    # By the conversation, which a retried child keeps along with the steering that it had.
+    about = (await watch.look())[1].conversation if kind == "steer" else watch.id
+    memo = attempt.identify(kind, about, *content)
     if memo not in attempt.past.memos:
         return await _send_and_record(attempt, watch, memo, send, message_id)
     recorded = orjson.loads(attempt.past.memos[memo])

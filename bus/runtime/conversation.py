@@ -1,5 +1,6 @@
 """A task's side of its conversation: what came before, what comes in meanwhile, whom it asked."""
 
+import asyncio
 import math
 import time
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from uuid import UUID
 
 import orjson
 
-from bus.background import happens
+from bus.background import happens, unwatched
 from bus.errors import BusError, UnknownTask
 from bus.ledger.rows import CallRow, TaskRow
 from bus.rules.work import work_of
@@ -47,19 +48,30 @@ def exchange_of(earlier: Stored, agent: str) -> Exchange:
 
 async def read_steering(attempt: Attempt, timeout: float | None) -> list[str]:
     give_up = math.inf if timeout is None else moment(timeout, "timeout")
-    memo = attempt.identify("steering")
+    memo = attempt.identify("steering", per_try=True)
+    if attempt.past.memos.get(memo) == conversations.ABANDONED:
+        async with attempt.waiting():  # Replay the handler's own way of giving up, too.
+            await asyncio.Event().wait()
     if body := attempt.past.memos.get(memo):
         return list(orjson.loads(body))
+    try:
+        return await _take_steering(attempt, memo, give_up)
+    except asyncio.CancelledError:
+        if not attempt.stopped:
+            unwatched(attempt.submit(partial(conversations.abandon_read, memo=memo)))
+        raise
+
+
+async def _take_steering(attempt: Attempt, memo: str, give_up: float) -> list[str]:
     signals = attempt.participant.session.signals
     with signals.watch(conversations.steering_subject(attempt.ref)) as changed:
         while True:
-            read = partial(
-                conversations.read_steering, memo=memo, or_nothing=time.time() >= give_up
-            )
+            left = give_up - time.time()
+            read = partial(conversations.read_steering, memo=memo, or_nothing=left <= 0)
             if (texts := await attempt.commit(read)) is not None:
                 return texts
             async with attempt.waiting():
-                await happens(changed, None if timeout is None else give_up - time.time())
+                await happens(changed, None if left == math.inf else left)
             changed.clear()
 
 

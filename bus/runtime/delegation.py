@@ -3,24 +3,22 @@
 import asyncio
 import logging
 import math
+import time
 from dataclasses import replace
 from uuid import UUID
 
-import orjson
-
-from bus.errors import Vetoed
+from bus.errors import BusError, Vetoed
 from bus.ledger.rows import CallRow, TaskRow
 from bus.rules import ids
 from bus.runtime import gates, tracing
 from bus.runtime.attempt import Attempt
 from bus.runtime.drafts import Lineage, draft_of
-from bus.runtime.orders import Order, moment
+from bus.runtime.orders import AnyOptions, Order, moment
 from bus.runtime.participant import Participant
 from bus.runtime.targets import no_route, waiting_note
 from bus.runtime.watch import Watch
 from bus.runtime.writes import write_or_veto
-from bus.transactions import attempts, caller, holds, reports, returns
-from bus.transactions.retries import EARLIER
+from bus.transactions import attempts, caller, holds, reports, retries, returns
 from bus.transactions.tx import Tx
 from bus.transport.base import Unroutable
 from bus.wire.context import Origin, State
@@ -55,11 +53,13 @@ async def delegate_child(attempt: Attempt, order: Order) -> Watch:
     if str(task_id) in attempt.sent_before:  # A replay sends nothing, so it has no span.
         return await _open_child(attempt, task_id, order, above)
     if identity and (before := await _before_the_retry(attempt, identity, order)):
-        if before.state == State.COMPLETED:
+        still_running = before.ended_at is None and before.canceled_at is None and before.detached
+        if before.state == State.COMPLETED or (still_running and time.time() < before.deadline):
             attempt.claimed.add(before.id)
             return Watch(attempt.participant, before.id)
         continues = before.conversation or before.id
         order = replace(order, retry_of=UUID(before.id), agent=before.agent, continues=continues)
+        order = replace(order, options=order.options | AnyOptions(write=None))  # It has committed.
     await _validate(attempt.participant, order)
     await gates.proceed(attempt)
     with tracing.delegating(order.to.agent_id, task_id, above) as span:
@@ -98,7 +98,7 @@ async def _open_root(
             draft = await draft_of(participant, task_id, order, lineage)
             with participant.outbox.watching(ticket) as confirmed:
                 on_record = True
-                row, is_new, sent = await participant.transact(record)
+                row, is_new, sent = await participant.transact(record, alone=bool(draft.row.writes))
                 if sent:
                     await confirmed
     except TimeoutError:
@@ -153,13 +153,20 @@ async def _open_child(attempt: Attempt, task_id: UUID, order: Order, trace: Trac
         attempt.occupant.cleared()
         _warn_if_offline(participant, row, trace)
     watch = Watch(participant, row.id)
-    if not row.admitted:
-        await _see_admitted(attempt, watch, order)
+    if not row.admitted and row.writes:
+        # Like any child, it opens even if the handler stops waiting for that.
+        opening = participant.session.background.spawn(_admitted(attempt, watch, order))
+        async with attempt.waiting():
+            error = await asyncio.shield(opening)
+    else:
+        error = None if row.admitted else await _admitted(attempt, watch, order)
+    if error:
+        raise error
     return watch
 
 
-async def _see_admitted(attempt: Attempt, watch: Watch, order: Order) -> None:
-    """Raises if the child will not run."""
+async def _admitted(attempt: Attempt, watch: Watch, order: Order) -> BusError | None:
+    """Gives the error if the child will not run."""
 
     def write_and_send(tx: Tx, _: TaskRow) -> None:
         row = watch.row(tx)
@@ -171,14 +178,13 @@ async def _see_admitted(attempt: Attempt, watch: Watch, order: Order) -> None:
     row, status = await watch.until(lambda row, _: bool(row.admitted) or _may_write(row))
     if _may_write(row) and not status.done:
         try:
-            await attempt.commit(write_and_send)
+            await attempt.commit(write_and_send, alone=True)
         except Vetoed as veto:
             failure = describe(veto)[0]
             await attempt.commit(lambda tx, _: returns.withdraw(tx, watch.row(tx), failure))
-            raise
+            return veto
         row, status = await watch.look()
-    if not row.admitted and (error := status.error):
-        raise error
+    return None if row.admitted else status.error
 
 
 def _may_write(row: CallRow) -> bool:
@@ -187,20 +193,25 @@ def _may_write(row: CallRow) -> bool:
 
 async def _before_the_retry(attempt: Attempt, identity: str, order: Order) -> CallRow | None:
     """The same child of a failed task that this one retries, if there is one."""
-    if EARLIER not in attempt.past.memos:
+    if not (earlier_ids := retries.earlier_ids(attempt.past.memos)):
         return None
     work = attempt.work
     fingerprint = order.fingerprint(order.request(work.id))
 
-    def find(tx: Tx, parent: TaskRow) -> CallRow | None:
-        for earlier in orjson.loads(attempt.past.memos[EARLIER]):
+    def find(tx: Tx, parent: TaskRow) -> str | None:
+        for earlier in earlier_ids:
             row = tx.store.get(CallRow, str(ids.child_id(UUID(earlier), work.caller, identity)))
             if row and row.admitted and row.fingerprint == fingerprint:
+                while (
+                    again := tx.store.get(CallRow, str(ids.retry_id(row.id)))
+                ) and again.admitted:
+                    row = again
                 tx.store.update(row, expires_at=max(row.expires_at, parent.expires_at))
-                return row
+                return row.id
         return None
 
-    return await attempt.commit(find)
+    found = await attempt.commit(find)
+    return (await Watch(attempt.participant, found).look())[0] if found else None
 
 
 async def _validate(participant: Participant, order: Order) -> None:

@@ -78,6 +78,7 @@ async def draft_of(
         expects=int(request.expectations is not None and not order.checked_above),
         conversation=terms.conversation,
         turn=terms.turn,
+        follows=last.id if last and terms.chain[-1].follows else None,
         owned=int(order.assignment is not None),
         hide_text=int(member is not None and member.owner.hide_text),
         requester=lineage.requester,
@@ -110,14 +111,15 @@ def _terms(
 ) -> Terms:
     options = order.options
     # An owner's start is turned away while its conversation is busy, so it never waits.
-    follows = last and last.ended_at is None and order.assignment is None
+    before = last if last and last.ended_at is None and order.assignment is None else None
     try:
         hop = Hop(
             task=task_id,
             agent=agent,
             budget=options.get("budget") or _NO_LIMITS,
             detached=lineage.detached,
-            follows=last.id if last and follows else None,
+            follows=before and before.id,
+            follows_until=before and datetime.fromtimestamp(before.deadline, UTC),
         )
         return Terms(
             data=options.get("data"),

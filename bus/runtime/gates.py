@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from functools import partial
 
 from bus.background import happens
@@ -39,15 +41,17 @@ async def proceed(attempt: Attempt, *, ask_owner: bool = True) -> None:
 
 async def take_turn(attempt: Attempt) -> list[Stored]:
     """Wait for the tasks before this one in its conversation, and give their exchanges."""
-    signals = attempt.participant.session.signals
-    look = partial(conversations.take_turn, follows=attempt.work.chain[-1].follows)
+    session = attempt.participant.session
+    own = attempt.work.chain[-1]
+    look = partial(conversations.take_turn, own=own)
     found = await attempt.commit(look)
     while isinstance(found, str):
         blocker = found
         with contextlib.ExitStack() as stack:
-            ended = stack.enter_context(signals.watch(conversations.ended_subject(blocker)))
+            ended = stack.enter_context(session.signals.watch(conversations.ended_subject(blocker)))
             found = await attempt.commit(look)  # It may have ended before we listened.
             if found == blocker:
+                left = conversations.expected_until(own) - time.time()
                 async with attempt.waiting():
-                    await ended.wait()
+                    await happens(ended, left if 0 < left < math.inf else session.tuning.heartbeat)
     return found

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from bus.errors import InvalidMessage, Refused
 from bus.ledger.rows import CallRow
 from bus.runtime import controls
+from bus.runtime.attempt import branch
 from bus.runtime.orders import AnyOptions, ChildOptions, Order, RootOptions, order_of
 from bus.runtime.recorded import adapter_for
 from bus.runtime.status import Status, Update
@@ -43,6 +44,7 @@ class Handle:
     @blocking_in_threads
     async def wait(self, timeout: float | None = None) -> Status:
         """Until the task ends, asks a question, or the timeout passes. Cancels nothing."""
+        branch.set(self.id)
         return (await self._watch.until(lambda _, status: bool(status.prompts), timeout))[1]
 
     @overload
@@ -52,6 +54,7 @@ class Handle:
     @blocking_in_threads
     async def result(self, *, returns: Any = None) -> Any:
         """What the handler returned, validated as `returns` if given; or raise what ended it."""
+        branch.set(self.id)
         _, status = await self._watch.until(self._mention_questions)
         if error := status.error:
             raise error

@@ -11,6 +11,7 @@ from bus.runtime.agent import Handler
 from bus.runtime.participant import Participant
 from bus.runtime.retry import Retry, retrying
 from bus.runtime.watch import Watch
+from bus.transactions import registrations
 from bus.transactions.tx import Tx
 from bus.wire.envelope import stored
 from bus.wire.failures import describe
@@ -29,6 +30,8 @@ async def hand_over_late_results(participant: Participant, handler: Handler, ret
         head_start, pause = 0, pause / 4
 
     def take(tx: Tx, limit: int) -> list[tuple[CallRow, bytes]]:
+        if tx.seat.is_owner and not registrations.is_live(tx, participant.registration):
+            return []
         rows = tx.store.uncollected(tx.now - head_start, limit)
         for row in rows:
             tx.store.update(row, collector=tx.seat.process.id)
@@ -42,6 +45,7 @@ async def hand_over_late_results(participant: Participant, handler: Handler, ret
                 in_hand.spawn(_hand_over(participant, handler, retry, row, body))
             await asyncio.sleep(0.01 if len(late) == room else pause)
     finally:
+        await in_hand.finish(participant.session.tuning.grace / 2)  # Or they would be told again.
         await in_hand.cancel()
 
 

@@ -202,9 +202,10 @@ class Owner:
             return owned_task(row, tx.store.request(row.id)), partial
 
         task, partial_text = await self._participant.transact(read)
-        settlement = status.state if status.done else None
-        ending = status.value, status.error, status.stopped_by
-        return Outcome(status.id, task.assignment, settlement, *ending, partial_text)
+        if not status.done or status.unconfirmed:
+            return Outcome(status.id, task.assignment, None, None, None, None, partial_text)
+        ending = status.state, status.value, status.error, status.stopped_by
+        return Outcome(status.id, task.assignment, *ending, partial_text)
 
 
 @asynccontextmanager
@@ -221,11 +222,11 @@ async def registration(
         async with participant.session.in_time(f"{owner.name} cannot register", participant.ledger):
             await participant.transact(partial(registrations.register, token=owner._token))
         participant.registration = owner._token
-        duties.spawn(Rulings(participant, authorize).serve())
+        duties.spawn(Rulings(participant, authorize, owner._token).serve())
         if on_settled:
             duties.spawn(hand_over_late_results(participant, tell, Retry()))
         yield owner
     finally:
-        await duties.cancel()
+        await duties.cancel(participant.session.tuning.grace + 2)
         disposing = participant.transact(partial(registrations.dispose, token=owner._token))
         await participant.within_reason(disposing)

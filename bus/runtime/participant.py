@@ -49,8 +49,8 @@ class Participant:
         self._reaping: set[str] = set()
         self._background = Background()
 
-    def transact(self, job: Callable[[Tx], T]) -> asyncio.Future[T]:
-        return self.ledger.transact(lambda tx: mail.run(tx, job))
+    def transact(self, job: Callable[[Tx], T], *, alone: bool = False) -> asyncio.Future[T]:
+        return self.ledger.transact(lambda tx: mail.run(tx, job), alone=alone)
 
     def soon(self, job: Callable[[Tx], object]) -> None:
         self.ledger.later(lambda tx: mail.run(tx, job))

@@ -14,7 +14,7 @@ from bus.rules.admission import Word
 from bus.rules.work import work_of
 from bus.runtime import threads
 from bus.runtime.participant import Participant
-from bus.transactions import permits
+from bus.transactions import permits, registrations
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
 from bus.wire.context import Assignment, Route
@@ -62,8 +62,9 @@ async def consult(
 class Rulings:
     """One question about a task at a time, so that an older answer cannot follow a newer."""
 
-    def __init__(self, participant: Participant, authorize: Authorize | None) -> None:
+    def __init__(self, participant: Participant, authorize: Authorize | None, token: str) -> None:
         self._participant = participant
+        self._token = token
         self._authorize = authorize
         self._in_hand: set[str] = set()
 
@@ -83,6 +84,8 @@ class Rulings:
                 await work.cancel()
 
     def _take(self, busy: frozenset[str], tx: Tx) -> list[tuple[CallRow, bytes]]:
+        if not registrations.is_live(tx, self._token):
+            return []
         due = [row for row in tx.store.awaiting_ruling(_AT_ONCE) if row.id not in busy]
         rows = due[: _AT_ONCE - len(busy)]
         for row in rows:
@@ -93,15 +96,18 @@ class Rulings:
         try:
             if row.ended_at is None:
                 why_not = await self._objection(owned_task(row, request))
-                await self._participant.transact(
-                    lambda tx: permits.rule(tx, row.id, why_not, row.asked)
-                )
+                await self._participant.transact(partial(self._send, row, why_not))
         finally:
             self._in_hand.discard(row.id)
 
+    def _send(self, row: CallRow, why_not: str | None, tx: Tx) -> None:
+        if registrations.is_live(tx, self._token):  # It may have been taken for dead meanwhile.
+            permits.rule(tx, row.id, why_not, row.asked)
+
     async def _objection(self, task: OwnedTask) -> str | None:
         try:
-            word, reason = await consult(self._authorize, task, "running")
+            async with asyncio.timeout(3 * self._participant.seat.tuning.timeout):
+                word, reason = await consult(self._authorize, task, "running")
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if threads.is_cancellation(error):
                 raise

@@ -202,14 +202,11 @@ class Runner:
             log.error("task %s of %s failed", task.id, self._agent.name, exc_info=error)
             return Ending(State.FAILED, errors=as_failed(error, *place))
         _warn_of_unclaimed(attempt)
-        value = attempt.forwarded or value
+        if attempt.forwarded:
+            return attempt.forwarded
         try:
             # A child's output, passed on, has been counted already.
-            own = (
-                isinstance(value, Output)
-                and not attempt.forwarded
-                and str(value.run_id) not in attempt.claimed
-            )
+            own = isinstance(value, Output) and str(value.run_id) not in attempt.claimed
             if own and value.metrics.tokens_consumed:
                 task.report_usage(value.metrics.tokens_consumed)
             return returned(value, *place)

@@ -11,7 +11,7 @@ from bus.errors import InvalidMessage
 from bus.ledger.rows import TaskRow
 from bus.rules import ids
 from bus.rules.sharing import MAX_BYTES, MAX_DEPTH, key_fault
-from bus.runtime.attempt import Attempt
+from bus.runtime.attempt import Attempt, branch
 from bus.runtime.threads import blocking_in_threads
 from bus.transactions import sharing
 from bus.transactions.tx import Tx
@@ -61,9 +61,10 @@ class Shared:
 
     async def _call(self, key: str | None, update: ContextUpdate | None) -> dict[str, Any]:
         attempt, work = self._attempt, self._attempt.work
-        # By place and not by value, or a replay with a fresh timestamp in it would append twice.
-        what = (update.key, update.operation) if update else (key,)
-        op = ids.derive(attempt.identify("shared", *what))
+        if update:
+            op = ids.derive(attempt.identify("write", update, per_try=True))
+        else:
+            op = ids.derive(attempt.identify("read", key, branch.get()))
         note = Share(root=work.chain[0].task, op=op, key=key, caller=work.caller)
         body = attempt.past.memos.get(sharing.memo_name(op)) or await self._ask(note, update)
         answer = orjson.loads(body)

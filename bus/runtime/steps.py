@@ -114,7 +114,7 @@ async def _run_and_record(
 
 async def _once(attempt: Attempt, step: Step, call: Call) -> Any:
     await gates.proceed(attempt, ask_owner=False)  # It may have waited for a place, or to retry.
-    attempt.claimed -= step.claims
+    attempt.try_afresh(step)
     chain = attempt.work.chain
     if capped(chain, "tokens") and (
         refusal := await attempt.commit(lambda tx, row: attempts.step_refusal(tx, row, chain))

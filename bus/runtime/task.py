@@ -17,7 +17,7 @@ from bus.ledger.rows import TaskRow
 from bus.rules import ids
 from bus.rules.admission import tightest
 from bus.runtime import conversation, questions, tracing
-from bus.runtime.attempt import Attempt, current_step, quietly
+from bus.runtime.attempt import Attempt, branch, current_step, quietly
 from bus.runtime.conversation import Exchange
 from bus.runtime.delegation import delegate_child
 from bus.runtime.handle import Handle
@@ -26,7 +26,7 @@ from bus.runtime.retry import ONCE, Retry
 from bus.runtime.shared import Shared
 from bus.runtime.steps import Call, run_step
 from bus.runtime.threads import blocking_in_threads, running_loop
-from bus.transactions import attempts, reports
+from bus.transactions import attempts, reports, retries
 from bus.transactions.conversations import Stored
 from bus.transactions.tx import Tx
 from bus.wire.artifacts import Artifact
@@ -108,7 +108,9 @@ class Task:
         step = current_step.get()
         if step is None:
             raise InvalidMessage("task.step_key is known only inside a step")
-        return str(ids.derive("step", self._attempt.ref, step.memo))
+        # A retry keeps it: the call that failed may have had its effect all the same.
+        first = (retries.earlier_ids(self._attempt.past.memos) or [self.id])[-1]
+        return str(ids.derive("step", ids.task_ref(first, self.caller), step.memo))
 
     @overload
     async def step(
@@ -145,7 +147,10 @@ class Task:
     ) -> Any:
         """Call `function` and record what it returns or raises. `name` is unique in the task."""
         retry = Retry(attempts=retry) if isinstance(retry, int) else retry
-        return await run_step(self._attempt, name, Call(function, args, kwargs, timeout), retry)
+        try:
+            return await run_step(self._attempt, name, Call(function, args, kwargs, timeout), retry)
+        finally:
+            branch.set(f"step {name}")
 
     @blocking_in_threads
     async def delegate(
@@ -185,6 +190,8 @@ class Task:
         self, target: Party, text: str | None = None, **options: Unpack[ChildOptions]
     ) -> Any:
         """Pass the work on, steering included. That result is this task's, whatever is returned."""
+        if current_step.get():
+            raise InvalidMessage("forward ends the task, so it cannot be inside a step")
         order = order_of(target, self.text if text is None else text, options, ChildOptions)
         same = AnyOptions(
             data=self.data,
@@ -204,7 +211,7 @@ class Task:
             await relay.cancel()
         if error := status.error:
             raise error
-        self._attempt.forwarded = status.output
+        self._attempt.forwarded = status._ending
         return status.value
 
     @blocking_in_threads
@@ -227,6 +234,7 @@ class Task:
         timeout: float | None = None,
     ) -> str:
         """Ask the person at the origin. Returns a button's id, or free text if there are none."""
+        branch.set(f"prompt {key or question}")
         return await questions.ask(self._attempt, question, buttons, key, timeout)
 
     @blocking_in_threads
@@ -298,7 +306,9 @@ class Task:
         return self._store(lambda tx, row: attempts.record_usage(tx, row, chain, in_step, loose))
 
     async def _delegate(self, order: Order) -> Handle:
-        return Handle(await delegate_child(self._attempt, order))
+        handle = Handle(await delegate_child(self._attempt, order))
+        branch.set(handle.id)
+        return handle
 
     def _store(self, job: Callable[[Tx, TaskRow], None]) -> Awaitable[None]:
         attempt = self._attempt

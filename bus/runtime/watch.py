@@ -52,7 +52,7 @@ class Watch:
             )
         else:
             given_up = bool(row.given_up) and as_first_seen
-        return row, status_of(row, result, given_up=given_up, note=self._note(row))
+        return row, status_of(row, result, given_up=given_up, note=await self._note(row))
 
     async def until(
         self,
@@ -127,10 +127,15 @@ class Watch:
         if not row.collected and row.ended_at is not None and not self.participant.seat.is_owner:
             self.participant.soon(lambda tx: tx.store.mark_collected(row.id))
 
-    def _note(self, row: CallRow) -> str | None:
+    async def _note(self, row: CallRow) -> str | None:
         if row.ended_at is not None:
             return None
         if not row.admitted:
             return "it waits to be admitted to its tree"
         queued = row.state == State.SUBMITTED
-        return waiting_note(self.session, row.agent, queued=queued) or row.paused
+        note = waiting_note(self.session, row.agent, queued=queued) or row.paused
+        if note is None and queued and (follows := row.follows):
+            before = await self.participant.transact(lambda tx: tx.store.get(CallRow, follows))
+            if before and before.ended_at is None:
+                return f"it waits for {follows}, the task before it in its conversation"
+        return note

@@ -35,15 +35,18 @@ def run_in(tx: Tx, function: Callable[[Transaction], T], task_id: str | None = N
         transaction = Transaction(execute, task_id)
         try:
             result = function(transaction)
-        except (SystemExit, StopIteration) as error:  # Either would wedge the ledger's loop.
+        except BaseException as error:
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                raise
+            # Any of these would end the ledger's own loop.
             raise RuntimeError(f"the function raised {error!r}") from error
         finally:
             transaction._execute = None
             if transaction._fault:  # Caught or not, the whole commit must be tried again.
                 raise transaction._fault
-        if inspect.iscoroutine(result):
+        if inspect.iscoroutine(result) or inspect.isgenerator(result):
             result.close()
-            raise InvalidMessage("give a plain function: a transaction cannot await")
+            raise InvalidMessage("give a plain function: a transaction cannot await or yield")
     return result
 
 

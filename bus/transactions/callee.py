@@ -58,13 +58,15 @@ def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
     """Write the final state, send the result, and cancel the children that are still open."""
     agent, tuning = tx.seat.name, tx.seat.tuning
     all_children, notices = tx.store.children(row.ref), tx.store.all_notices(row.id)
-    children = [child for child in all_children if not child.detached]
+    # A detached child that still awaits our write could never be sent.
+    children = [c for c in all_children if not c.detached or (c.writes and not c.admitted)]
     if ending.out_of_time or tx.now >= row.deadline:
         # A child with the same deadline may have been told a moment sooner.
         awaited = {c.agent for c in children if (c.ended_at or math.inf) >= row.deadline}
         ending = deadline_passed(agent, row.id, awaited)
     if (reports.STEERED, "") in notices:
-        ending = replace(ending, unread=len(tx.store.inputs(row.ref, unread_only=True)))
+        unread = len(tx.store.inputs(row.ref, unread_only=True))
+        ending = replace(ending, unread=ending.unread + unread)
     if (reports.AWAITED, "") in notices:
         tx.touch(conversations.ended_subject(row.id))
     keep_until = max(row.expires_at, tx.now + tuning.retention)

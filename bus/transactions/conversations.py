@@ -1,6 +1,7 @@
 """More input for a running task, and tasks that take turns in one conversation."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from uuid import UUID
 
 import orjson
@@ -10,6 +11,7 @@ from bus.ledger.rows import CallRow, InputRow, TaskRow
 from bus.rules.ids import task_ref
 from bus.transactions import reports
 from bus.transactions.tx import Tx
+from bus.wire.context import Hop
 from bus.wire.envelope import AgentMessage, expires_at
 from bus.wire.names import folded
 from bus.wire.notes import Steer
@@ -17,7 +19,8 @@ from bus.wire.notes import Steer
 MAX_STEERING = 1000
 MAX_EXCHANGES = 100
 MAX_EXCHANGE_BYTES = 32 * 1024 * 1024
-_TURN = "turn"
+ABANDONED = b"null"
+_TURN, _KEPT_TURN = "turn", "turn of the failed task"
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,20 @@ def steering_subject(ref: str) -> str:
     return f"steering:{ref}"
 
 
-def take_turn(tx: Tx, row: TaskRow, follows: UUID | None) -> list[Stored] | str:
+def expected_until(own: Hop) -> float:
+    return own.follows_until.timestamp() if own.follows_until else math.inf
+
+
+def take_turn(tx: Tx, row: TaskRow, own: Hop) -> list[Stored] | str:
     """The earlier exchanges, the same on every replay; or the id of the task to wait for."""
     assert row.conversation
     memo = tx.store.memo(row.ref, _TURN)
     if memo is None:
-        if blocker := _blocker(tx, row, follows):
+        if blocker := _blocker(tx, row, own):
             tx.store.add_notice(blocker, reports.AWAITED, "", row.expires_at)
             return blocker
         ended = tx.store.ended_in_conversation(row.conversation, row.sender, MAX_EXCHANGES)
-        memo = orjson.dumps([task.ref for task in ended])
+        memo = tx.store.memo(row.ref, _KEPT_TURN) or orjson.dumps([task.ref for task in ended])
         tx.store.set_memo(row.ref, _TURN, memo)
     exchanges, room = [], MAX_EXCHANGE_BYTES
     for ref in orjson.loads(memo):
@@ -59,23 +66,20 @@ def take_turn(tx: Tx, row: TaskRow, follows: UUID | None) -> list[Stored] | str:
     return exchanges[::-1]
 
 
-def send_steering(tx: Tx, call: CallRow, message_id: UUID, text: str, reply_to: str | None) -> bool:
-    """False if it was sent before."""
+def send_steering(tx: Tx, call: CallRow, message_id: UUID, text: str, reply_to: str | None) -> None:
+    """A repeat goes out again: only the agent knows whether the first was in time."""
     name = f"steer:{message_id}"
     known = tx.store.memo(call.id, name)
     if known and orjson.loads(known)["bus"]["text"] != text:
         raise Conflict("this key was used to steer with other text; use a new key")
-    if known:
-        return False
-    if call.ended_at is not None or call.canceled_at is not None:
+    if not known and (call.ended_at is not None or call.canceled_at is not None):
         raise _too_late(call.id)
-    if tx.store.count_memos(call.id, "steer:") >= MAX_STEERING:
+    if not known and tx.store.count_memos(call.id, "steer:") >= MAX_STEERING:
         raise _too_much(call.id)
     message = tx.note(Steer(text=text), call.agent, call.id, call.expires_at)
     message = message.model_copy(update={"id": message_id})
     tx.store.set_memo(call.id, name, message.to_json())
     tx.post(message, tx.seat.topology.address(call.agent, "mail"), reply_to)
-    return True
 
 
 def on_steer(tx: Tx, task_id: str, message: AgentMessage, note: Steer) -> BusError | None:
@@ -104,6 +108,8 @@ def on_steer(tx: Tx, task_id: str, message: AgentMessage, note: Steer) -> BusErr
 
 def read_steering(tx: Tx, row: TaskRow, memo: str, *, or_nothing: bool) -> list[str] | None:
     """Take what is unread, and record that. `None` if there is none, and the task will wait."""
+    if (before := tx.store.memo(row.ref, memo)) and before != ABANDONED:  # An earlier try's.
+        return list(orjson.loads(before))
     unread = tx.store.inputs(row.ref, unread_only=True)
     if not (unread or or_nothing):
         return None
@@ -114,12 +120,37 @@ def read_steering(tx: Tx, row: TaskRow, memo: str, *, or_nothing: bool) -> list[
     return texts
 
 
-def _blocker(tx: Tx, row: TaskRow, follows: UUID | None) -> str | None:
+def abandon_read(tx: Tx, row: TaskRow, memo: str) -> None:
+    """The handler stopped waiting, so what was taken for it at that moment is unread again."""
+    count = len(orjson.loads(tx.store.memo(row.ref, memo) or b"[]") or ())
+    for text in [text for text in tx.store.inputs(row.ref) if text.taken][::-1][:count]:
+        tx.store.update(text, taken=0)
+    tx.store.set_memo(row.ref, memo, ABANDONED)
+
+
+def inherit(tx: Tx, row: TaskRow, old: TaskRow, memos: dict[str, bytes]) -> None:
+    """A retry has the failed task's steering, and the same exchanges before it."""
+    if before := (memos.get(_TURN) if old.conversation else b"[]"):
+        tx.store.set_memo(row.ref, _KEPT_TURN, before)
+    inputs = tx.store.inputs(old.ref)
+    for text in inputs:
+        if tx.store.get(InputRow, row.ref, text.id) is None:
+            number = text.number - MAX_STEERING  # Before any that are sent to the new task.
+            tx.store.insert(replace(text, record=row.ref, number=number, expires_at=row.expires_at))
+    if inputs:
+        tx.store.add_notice(row.id, reports.STEERED, "", row.expires_at)
+    for name, body in memos.items():
+        if name.startswith("steering:") or (name.startswith("steer:") and body == b"true"):
+            tx.store.set_memo(row.ref, name, body)
+
+
+def _blocker(tx: Tx, row: TaskRow, own: Hop) -> str | None:
     assert row.conversation
-    if follows and str(follows) != row.id:
-        before = tx.store.task(f"{follows}/{row.sender}")
-        if before is None or before.ended_at is None:  # It may still be on its way.
-            return str(follows)
+    if own.follows and str(own.follows) != row.id:
+        before = tx.store.task(f"{own.follows}/{row.sender}")
+        # One that is not here may be on its way, until it would have expired in the queue.
+        if before.ended_at is None if before else tx.now < expected_until(own):
+            return str(own.follows)
     place = row.turn, row.created_at, row.id
     for other in tx.store.open_in_conversation(row.conversation, row.sender):
         if (other.turn, other.created_at, other.id) < place or tx.store.memo(other.ref, _TURN):

@@ -6,6 +6,8 @@ stamp, so signals may come twice, in any order, and before the task does.
 
 from uuid import UUID
 
+import orjson
+
 from bus.ledger.rows import CallRow, HoldRow, TaskRow
 from bus.transactions import reports
 from bus.transactions.tx import Tx
@@ -34,7 +36,7 @@ def on_signal(tx: Tx, subject: str, message: AgentMessage, signal: ControlSignal
     hold = HoldRow(
         record=subject,
         source=note.source,
-        why=_why(note.source, folded(message.sender.agent_id), signal),
+        why=note.words or _why(note.source, folded(message.sender.agent_id), signal),
         stamp=note.stamp or sent,
         answers=note.answers,
         expires_at=until if subject else _FOR_EVER,
@@ -93,6 +95,16 @@ def send(
         message = control_message(tx, call, signal, note, receipt and receipt[0])
         tx.store.set_memo(call.id, f"hold:{note.source}", message.to_json())
         tx.post(message, tx.seat.topology.address(call.agent, "mail"), receipt and receipt[1])
+
+
+def remember(tx: Tx, call: CallRow, stamp: int, why: str | None) -> None:
+    """Keep a switch as its agent reported it, to be sent along if the request goes again."""
+    name = "hold:reported"
+    known = tx.store.memo(call.id, name)
+    if stamp > (orjson.loads(known)["bus"]["stamp"] if known else 0):
+        signal = ControlSignal(signal=Signal.RESUME if why is None else Signal.PAUSE)
+        note = Control(caller=call.caller, stamp=stamp, words=why)
+        tx.store.set_memo(call.id, name, control_message(tx, call, signal, note, None).to_json())
 
 
 def control_message(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import TypeAdapter
 
-from bus.ledger.rows import TaskRow
+from bus.ledger.rows import HoldRow, TaskRow
 from bus.transactions.tx import Tx
 from bus.wire.context import Prompt, State
 from bus.wire.envelope import stored
@@ -34,7 +34,9 @@ def announce(tx: Tx, row: TaskRow) -> None:
 
 
 def restate(tx: Tx, row: TaskRow) -> None:
-    _update(tx, row, read_prompts(row.prompts))
+    """The caller learns of anyone's pause, to repeat it to a ledger that takes over."""
+    own = tx.store.get(HoldRow, row.id, "own")
+    _update(tx, row, read_prompts(row.prompts), switch=(own.stamp, own.why) if own else None)
 
 
 def report(tx: Tx, row: TaskRow, text: str, step: str | None) -> None:
@@ -105,6 +107,7 @@ def _update(
     prompts: Sequence[Prompt],
     text: str | None = None,
     step: str | None = None,
+    switch: tuple[int, str | None] | None = None,
 ) -> None:
     state = State.INPUT_REQUIRED if prompts else State.WORKING
     if state != row.state:
@@ -117,6 +120,7 @@ def _update(
         step=step,
         prompts=prompts,
         tokens=row.tokens,
+        switch=switch,
         paused=row.paused,
     )
     tx.store.add_update(row.ref, row.seq, note.model_dump_json().encode())

@@ -11,7 +11,7 @@ from bus.ledger.rows import TaskRow
 from bus.rules import ids
 from bus.rules.admission import tightest
 from bus.rules.work import Work, work_of
-from bus.transactions import reports, sharing
+from bus.transactions import conversations, reports, sharing
 from bus.transactions.tx import Tx
 from bus.wire.context import Hop, State
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored, via
@@ -39,7 +39,7 @@ def on_retry(tx: Tx, row: TaskRow | None, message: AgentMessage) -> UUID | None:
     elif note and not note.reopen:
         raise Refused("the task has ended", code="ended")
     else:
-        new_id = _reopen(tx, row)
+        new_id = _reopen(tx, row, missed=bool(note and note.missed))
         if note is None and (reply_to := via(message).reply_to):
             reports.watch(tx, str(new_id), reply_to, row.expires_at, reports.BARE_WATCHER)
     tx.store.add_notice(seen, "retry", str(new_id or ""), row.expires_at)
@@ -49,22 +49,32 @@ def on_retry(tx: Tx, row: TaskRow | None, message: AgentMessage) -> UUID | None:
 def inherit(tx: Tx, row: TaskRow, work: Work) -> None:
     """Give a new task what the one that it retries had finished."""
     old = tx.store.task(f"{work.retry_of}/{row.sender}")
-    request = old and old.state != State.COMPLETED and tx.store.request(old.ref)
+    request = old and tx.store.request(old.ref)
     if not (old and request):
         return
     # What it wrote is in the shared context only if that came along.
     same_place = len(work_of(stored(request), tx.seat.name, None).chain) == len(work.chain)
     memos = tx.store.memos(old.ref)
-    for name, body in sorted(memos.items()):  # Its own steps after those that it had kept.
+    conversations.inherit(tx, row, old, memos)
+    # One that completed has missed its caller's expectations, and would again with the same steps.
+    finished = {} if old.state == State.COMPLETED else memos
+    for name, body in sorted(finished.items()):  # Its own steps after those that it had kept.
         if name.startswith(("step:", KEPT)) and "errors" not in orjson.loads(body):
             tx.store.set_memo(row.ref, KEPT + name.removeprefix(KEPT), body)
         elif same_place and name.startswith("shared:") and body == sharing.WRITTEN:
             tx.store.set_memo(row.ref, name, body)
-    earlier = [old.id, *orjson.loads(memos.get(EARLIER, b"[]"))]
-    tx.store.set_memo(row.ref, EARLIER, orjson.dumps(earlier[:_MOST_EARLIER]))
-    if same_place and len(work.chain) == 1:
+    if finished is memos:
+        earlier = [old.id, *earlier_ids(memos)]
+        del earlier[_MOST_EARLIER:-1]
+        tx.store.set_memo(row.ref, EARLIER, orjson.dumps(earlier))
+    if finished is memos and same_place and len(work.chain) == 1:
         for entry in tx.store.shared(old.id, None):
             tx.store.insert(replace(entry, root=row.id, expires_at=row.expires_at))
+
+
+def earlier_ids(memos: dict[str, bytes]) -> list[str]:
+    """The latest comes first."""
+    return list(orjson.loads(memos.get(EARLIER, b"[]")))
 
 
 def check_can_reopen(state: str, owned: bool) -> None:
@@ -74,7 +84,7 @@ def check_can_reopen(state: str, owned: bool) -> None:
         raise Refused("only its owner can give it work, by starting a new attempt", code="owned")
 
 
-def _reopen(tx: Tx, row: TaskRow) -> UUID:
+def _reopen(tx: Tx, row: TaskRow, *, missed: bool) -> UUID:
     """As a root, and through the queue like any other. Its first parent has seen it fail."""
     request = tx.store.request(row.ref)
     if not request:
@@ -82,7 +92,7 @@ def _reopen(tx: Tx, row: TaskRow) -> UUID:
         raise Refused(why, code="ended")
     old = stored(request)
     work = work_of(old, tx.seat.name, None)
-    check_can_reopen(row.state, work.assignment is not None)
+    check_can_reopen(State.FAILED if missed else row.state, work.assignment is not None)
     new_id = ids.retry_id(row.id)
     allowed = (work.deadline or 0) - old.timestamp.timestamp()
     allowed = allowed if allowed > 0 else tx.seat.tuning.deadline

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bus.errors import NoRoute
 from bus.ledger.rows import CallRow
 from bus.rules.lifecycle import takes_update
-from bus.transactions import reports
+from bus.transactions import holds, reports
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
 from bus.wire.context import Failure, State
@@ -30,6 +30,8 @@ def on_update(tx: Tx, call_id: str, note: Progress) -> None:
         return
     if note.seq:
         tx.store.add_update(row.id, note.seq, note.model_dump_json().encode())
+    if note.switch and row.ended_at is None:
+        holds.remember(tx, row, *note.switch)
     if takes_update(row.state, row.seq, note.state, note.seq):
         tx.store.update(row, state=note.state.value, seq=note.seq, paused=note.paused)
         _settle(tx, row, note.tokens, reports.write_prompts(note.prompts))
@@ -113,6 +115,7 @@ def _note_ending(tx: Tx, row: CallRow, ending: Ending) -> None:
         row,
         text=error and error.message,
         code=error and clip(error.code, MAX_TEXT),
+        by=clip(str(by), MAX_TEXT) if error and (by := (error.details or {}).get("by")) else None,
         tokens=min(tokens, _MOST_TOKENS) if tokens else None,
     )
 

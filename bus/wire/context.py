@@ -8,7 +8,7 @@ from pydantic import Field, StrictBool, ValidationError, field_validator
 
 from bus.errors import InvalidMessage
 from bus.wire.codec import explain
-from bus.wire.fields import Count, Model, optional
+from bus.wire.fields import Count, Model, Timestamp, optional
 
 Positive = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
@@ -72,6 +72,7 @@ class Hop(Model):
     budget: Limits = Field(default_factory=Limits)
     detached: StrictBool = False
     follows: UUID | None = optional()  # It starts only when that task has ended.
+    follows_until: Timestamp | None = optional()  # That task's deadline.
 
 
 class Route(Model):

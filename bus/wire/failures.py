@@ -34,7 +34,9 @@ def as_failed(
     if not isinstance(error, BusError) and first.type not in _OURS and first.agent == agent:
         return causes
     here = None if task_id is None else str(task_id)
-    below = f"{first.agent}: " if (first.agent, first.task_id) != (agent, here) else ""
+    below = (
+        f"{first.agent}: " if first.agent and (first.agent, first.task_id) != (agent, here) else ""
+    )
     message = clip(below + first.message, MAX_TEXT)
     return (*describe(TaskFailed(message), agent, task_id), *causes)
 

@@ -74,6 +74,7 @@ class Progress(_Note):
     prompts: tuple[Prompt, ...] = ()
     tokens: Count = 0
     paused: str | None = optional()  # By whom, and why.
+    switch: tuple[I64, str | None] | None = optional()  # The stamp and words of its own switch.
 
 
 class Attach(_Note):
@@ -111,6 +112,8 @@ class Control(_Note):
     stamp: Annotated[I64, Field(ge=0)] = 0  # With 0, the envelope's timestamp in microseconds.
     answers: Count = 0  # The highest `permit` that an owner's ruling answers.
     reopen: StrictBool = False  # A Retry may open a new task, if this one has failed.
+    missed: StrictBool = optional(False)  # It completed, and then failed its expectations.
+    words: str | None = optional()  # Who paused it and why, when another repeats that.
 
 
 class Permit(_Note):

@@ -69,6 +69,7 @@ async def steer(task):
     await first.resume()
     heard = await first.result()
     assert (await second.wait()).state == "failed"
+    await task.shared.set("mended", True)
     again = await (await second.retry()).result()
     return [heard, again, await task.shared.get("log"), await notes_on(boss, first.id)]
 
@@ -78,7 +79,7 @@ async def pass_on(task):
     if task.data is None:
         return await task.forward("expert", expectations=Expectations.new(quality=0.5))
     await task.shared.append("log", await paid(task, "draft"))
-    if len(task.exchanges) == 1:
+    if not await task.shared.get("mended"):
         raise ConnectionError
     return task.exchanges[0].steering
 
