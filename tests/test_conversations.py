@@ -333,3 +333,19 @@ async def test_a_follow_up_does_not_wait_for_a_task_that_expired_in_the_queue(an
     await eventually(lambda: time.time() > expired_at)
     async with connect(agents=[worker]) as operator:
         assert await (await operator.handle(second.id)).result() == "second"
+
+
+async def test_a_fork_is_no_loop_and_every_other_limit_holds(any_broker):
+    async def work(task):
+        if task.text == "deep":
+            return await (await task.fork("deep")).result()
+        if task.is_fork:
+            return [task.chain, len(task.exchanges)] if task.text else await task.ask(task.agent)
+        with pytest.raises(TaskFailed, match="is a loop"):
+            await (await task.fork()).result()
+        return await (await (await task.fork("one")).follow_up("two")).result()
+
+    async with connect(agents=[agent_with("w", work, concurrency=1)]) as bus:
+        assert await bus.ask("w") == [["w", "w"], 1]
+        with pytest.raises(TaskFailed, match="depth of 3"):
+            await bus.ask("w", "deep", budget=Budget(depth=3))

@@ -412,3 +412,23 @@ async def test_more_messages_than_the_outbox_holds_in_memory_all_go_out(any_brok
                 break
             texts.append(update.text)
     assert texts == [str(number) for number in range(2000, 2500)]
+
+
+async def test_a_check_rejects_a_task_before_its_handler_runs(memory):
+    picky, ran = Agent("picky"), []
+
+    def check(task):
+        if not task.text:
+            raise Refused("say something", code="empty")
+
+    @picky.task(check=check)
+    async def work(task):
+        ran.append([agent.name for agent in await task.bus.directory()])
+        raise Refused("too late")
+
+    async with connect(agents=[picky]) as bus:
+        with pytest.raises(Refused, match="say something"):
+            await bus.ask("picky")
+        with pytest.raises(TaskFailed, match="too late"):
+            await bus.ask("picky", "hello")
+    assert ran == [["picky"]]

@@ -129,3 +129,19 @@ async def test_a_child_opens_with_its_write_though_the_handler_stopped_waiting(m
     ) as bus:
         assert await bus.ask("lead", budget=Budget(open_tasks=2))
     assert len(written) == 1
+
+
+async def test_values_are_kept_and_rolled_back_with_the_rest(table):
+    def put(key, value, then=id):
+        return lambda db: (db.put(key, value), then(db))
+
+    async with connect(name="shop", agents=[agent_with("w", lambda task: "")]) as bus:
+        await bus.delegate("w", write=put("a\0", {"n": 1}))
+        with pytest.raises(Vetoed):
+            await bus.delegate("w", write=put("a\0", 2, veto))
+        with pytest.raises(InvalidMessage, match="too large"):
+            await bus.transact(put("b", "x" * 2**20))
+    async with connect(name="shop") as bus:
+        assert await bus.transact(lambda db: (db.get("a\0"), db.get("b", 0))) == ({"n": 1}, 0)
+        await bus.transact(put("a\0", None))
+        assert await bus.transact(lambda db: db.get("a\0")) is None

@@ -1,19 +1,21 @@
 """What a database must provide. One transaction at a time runs on a ledger, across processes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bus.errors import SetupError
 
 Values = Sequence[object] | Mapping[str, object]
-Execute = Callable[[str, Values], list[tuple[Any, ...]]]
 
 
 class StorageFault(Exception):
     """The database cannot serve just now: it is full, locked, damaged or away."""
+
+
+class RolledBack(Exception):
+    """An application's statement has ended the transaction."""
 
 
 class Driver(ABC):
@@ -39,11 +41,14 @@ class Driver(ABC):
         """Run one statement with `?` placeholders."""
 
     @abstractmethod
-    def lend(self) -> AbstractContextManager[Execute]:
-        """Lets an application's statements into the open transaction, which they cannot end.
+    def execute_foreign(self, sql: str, values: Values) -> list[tuple[Any, ...]]:
+        """Run an application's statement in the open transaction, which it cannot commit.
 
-        Their mistakes raise the database's own errors, never a StorageFault.
+        Its mistakes raise the database's own errors, never a StorageFault.
         """
+
+    def check_foreign(self) -> None:  # noqa: B027
+        """Raise now whatever those statements would make the commit raise."""
 
     @abstractmethod
     def commit(self) -> None:

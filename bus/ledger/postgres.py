@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -12,10 +12,10 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from bus.errors import SetupError
-from bus.ledger.driver import Driver, Execute, StorageFault, Values
+from bus.ledger.driver import Driver, StorageFault, Values
 from bus.settings import state_folder
 
-_NOT_LENT = re.compile(
+_KEPT_BACK = re.compile(
     r"(?:\s|;|--[^\n]*+|/\*.*?\*/)*+(?:begin|start|commit|end|rollback|abort|savepoint|release"
     r"|prepare|deallocate|discard|reset|set(?!\s+constraints))\b",
     re.IGNORECASE | re.DOTALL,
@@ -73,32 +73,27 @@ class PostgresDriver(Driver):
         except (psycopg.OperationalError, psycopg.InternalError, psycopg.InterfaceError) as error:
             raise StorageFault(self._one_line(error)) from None
 
-    @contextlib.contextmanager
-    def lend(self) -> Iterator[Execute]:
-        def execute(sql: str, values: Values) -> list[tuple[Any, ...]]:
-            assert self._db
-            if _NOT_LENT.match(sql):
-                raise psycopg.ProgrammingError("the bus begins, sets up and ends the transaction")
-            # Without it, an error that the application catches would spoil the whole commit.
-            self.execute("SAVEPOINT lent")
-            try:
-                with self._db.pipeline():  # Which takes one statement at a time.
-                    cursor = self._db.execute(sql.encode(), values or None)
-                return cursor.fetchall() if cursor.description else []
-            except Exception as error:
-                if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_PASSING):
-                    raise StorageFault(self._one_line(error)) from None
-                self.execute("ROLLBACK TO lent")
-                raise
-            finally:
-                with contextlib.suppress(StorageFault):  # The next statement meets it again.
-                    self.execute("RELEASE lent")
+    def execute_foreign(self, sql: str, values: Values) -> list[tuple[Any, ...]]:
+        assert self._db
+        if _KEPT_BACK.match(sql):
+            raise psycopg.ProgrammingError("the bus begins, sets up and ends the transaction")
+        # Without a savepoint, an error that the application catches would spoil the whole commit.
+        patience = f"SET LOCAL lock_timeout = {self._lease_ms // 3}"
+        self.execute(f"SAVEPOINT app; SET LOCAL search_path TO DEFAULT; {patience}")
+        try:
+            with self._db.pipeline():  # Which takes one statement at a time.
+                cursor = self._db.execute(sql.encode(), values or None)
+            rows = cursor.fetchall() if cursor.description else []
+        except Exception as error:
+            if isinstance(error, psycopg.Error) and (error.sqlstate or "").startswith(_PASSING):
+                raise StorageFault(self._one_line(error)) from None
+            self.execute("ROLLBACK TO app; RELEASE app")
+            raise
+        self.execute(f"RELEASE app; SET LOCAL search_path = {self._schema}")
+        return rows
 
-        self.execute("SET LOCAL search_path TO DEFAULT")
-        self.execute(f"SET LOCAL lock_timeout = {self._lease_ms // 3}")
-        yield execute
-        execute("SET CONSTRAINTS ALL IMMEDIATE", ())  # Or a deferred one would fail the commit.
-        self.execute(f"SET LOCAL search_path = {self._schema}")
+    def check_foreign(self) -> None:
+        self.execute_foreign("SET CONSTRAINTS ALL IMMEDIATE", ())
 
     def commit(self) -> None:
         try:

@@ -229,3 +229,14 @@ class SharedRow(Row):
     name: str
     expires_at: float
     value: bytes
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class ValueRow(Row):
+    """One key of an application's own."""
+
+    TABLE = "bus_values"
+    KEY = ("name",)
+    name: str
+    expires_at: float
+    value: bytes

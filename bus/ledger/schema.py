@@ -122,7 +122,12 @@ MIGRATIONS = (
         root TEXT NOT NULL, name TEXT NOT NULL,
         expires_at DOUBLE PRECISION NOT NULL, value BYTEA NOT NULL, PRIMARY KEY (root, name)
     );
-    CREATE INDEX shared_expiry ON shared (expires_at)
+    CREATE INDEX shared_expiry ON shared (expires_at);
+
+    CREATE TABLE bus_values (
+        name TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL, value BYTEA NOT NULL
+    );
+    CREATE INDEX bus_values_expiry ON bus_values (expires_at)
     """,
 )
 VERSION = len(MIGRATIONS)

@@ -3,12 +3,12 @@
 import contextlib
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from bus.errors import SetupError
-from bus.ledger.driver import Driver, Execute, StorageFault, Values
+from bus.ledger.driver import Driver, RolledBack, StorageFault, Values
 from bus.ledger.schema import TABLES, stored_version
 
 _LOCK_PATIENCE = 5
@@ -39,7 +39,7 @@ _ON_A_TABLE = _TABLE_COMES_SECOND | {
     sqlite3.SQLITE_UPDATE,
     sqlite3.SQLITE_DELETE,
 }
-_NOT_LENT = (
+_KEPT_BACK = (
     "the bus ends the transaction, allows no PRAGMA, ATTACH or temporary table, "
     f"and keeps these table names: {', '.join(sorted(TABLES))}"
 )
@@ -103,24 +103,18 @@ class SqliteDriver(Driver):
                 raise StorageFault(str(error)) from error
             raise
 
-    @contextlib.contextmanager
-    def lend(self) -> Iterator[Execute]:
-        def execute(sql: str, values: Values) -> list[tuple[Any, ...]]:
-            if not self._db.in_transaction:
-                raise sqlite3.OperationalError("a statement has rolled the transaction back")
-            try:
-                return self._db.execute(sql, values).fetchall()
-            except sqlite3.DatabaseError as error:
-                if _code(error) in (*_DAMAGE, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
-                    raise StorageFault(str(error)) from error
-                if _code(error) == sqlite3.SQLITE_AUTH:
-                    raise sqlite3.DatabaseError(f"{error}: {_NOT_LENT}") from None
-                raise
-
+    def execute_foreign(self, sql: str, values: Values) -> list[tuple[Any, ...]]:
         self._db.set_authorizer(_authorize)
         try:
-            yield execute
-            execute("SELECT 1", ())
+            return self._db.execute(sql, values).fetchall()
+        except sqlite3.DatabaseError as error:
+            if _code(error) in (*_DAMAGE, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise StorageFault(str(error)) from error
+            if not self._db.in_transaction:
+                raise RolledBack(str(error)) from error
+            if _code(error) == sqlite3.SQLITE_AUTH:
+                raise sqlite3.DatabaseError(f"{error}: {_KEPT_BACK}") from None
+            raise
         finally:
             self._db.set_authorizer(None)
 

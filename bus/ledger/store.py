@@ -1,13 +1,12 @@
 """Every query on the ledger, by name."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import fields
 from functools import cache
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from bus.ledger.driver import Driver, Execute
+from bus.ledger.driver import Driver, Values
 from bus.ledger.rows import (
     CallRow,
     HoldRow,
@@ -319,7 +318,16 @@ class Store:
         for row in expired:
             self.forget(row)
         more = _PRUNED_AT_ONCE in (len(tasks), len(calls))
-        for table in ("notices", "receipts", "members", "scopes", "holds", "inputs", "shared"):
+        for table in (
+            "notices",
+            "receipts",
+            "members",
+            "scopes",
+            "holds",
+            "inputs",
+            "shared",
+            "bus_values",
+        ):
             times = self._read(f"SELECT expires_at FROM {table} WHERE {due}", (now,))
             if times:
                 self._write(f"DELETE FROM {table} WHERE expires_at <= ?", max(times)[0])
@@ -328,9 +336,12 @@ class Store:
 
     # An application's own rows
 
-    def lend(self) -> AbstractContextManager[Execute]:
-        self.writes += 1  # So that a failure is rolled back.
-        return self._driver.lend()
+    def execute_foreign(self, sql: str, values: Values) -> list[tuple[Any, ...]]:
+        self.writes += 1
+        return self._driver.execute_foreign(sql, values)
+
+    def check_foreign(self) -> None:
+        self._driver.check_foreign()
 
     def _body(self, record: str, kind: str) -> bytes:
         sql = "SELECT body FROM bodies WHERE record = ? AND kind = ?"

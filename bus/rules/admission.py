@@ -79,13 +79,19 @@ def shape_refusal(chain: Sequence[Hop]) -> Failure | None:
     """Loops and depth, which need no count from the keeper."""
     names = [hop.agent for hop in chain]
     path = " -> ".join(names)
+    visitors = [None if is_fork(chain[: n + 1]) else name for n, name in enumerate(names)]
     for level, hop in enumerate(chain[:-1]):
         visits, depth = hop.budget.visits, hop.budget.depth
-        if visits is not None and names[level:].count(names[-1]) > visits:
+        count = [hop.agent, *visitors[level + 1 :]].count(names[-1])
+        if visits is not None and visitors[-1] and count > visits:
             return _over("visits", f"{path} is a loop", hop, code="loop")
         if depth is not None and len(chain) - level > depth:
             return _over("depth", f"{path} goes past the depth of {depth}", hop)
     return None
+
+
+def is_fork(chain: Sequence[Hop]) -> bool:
+    return len(chain) > 1 and chain[-1].fork and chain[-1].agent == chain[-2].agent
 
 
 def token_refusal(chain: Sequence[Hop], spent: Mapping[UUID, Spent]) -> Failure | None:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints, overload
 
@@ -28,6 +28,7 @@ _DEFAULT_RETRY = Retry()
 class TaskHandler:
     function: Handler
     data: TypeAdapter[Any] | None  # Set if it has a second parameter.
+    check: Handler | None = None
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,25 @@ class Agent:
     @overload
     def task(self, function: H, /) -> H: ...
     @overload
-    def task(self, /, *, phase: str | None = None) -> Callable[[H], H]: ...
-    def task(self, function: Handler | None = None, /, *, phase: str | None = None) -> Any:
-        """Handle tasks. A second, annotated parameter receives the task's data, validated."""
+    def task(
+        self, /, *, phase: str | None = None, check: Handler | None = None
+    ) -> Callable[[H], H]: ...
+    def task(
+        self,
+        function: Handler | None = None,
+        /,
+        *,
+        phase: str | None = None,
+        check: Handler | None = None,
+    ) -> Any:
+        """Handle tasks. A second, annotated parameter receives the task's data, validated.
+
+        `check` gets the task first, and raises Refused to reject it.
+        """
 
         def register(function: H) -> H:
-            self._add(self._handlers.tasks, phase, _task_handler(function), "task")
+            handler = replace(_task_handler(function), check=check and _taking(check, 1))
+            self._add(self._handlers.tasks, phase, handler, "task")
             return function
 
         return register(function) if function else register

@@ -104,7 +104,7 @@ async def follow_up(watch: Watch, order_for: Callable[[str, bool], Order]) -> Wa
     if request:
         work = work_of(message := stored(request), row.agent, None)
         kept["route"], kept["environment"] = work.route, work.environment
-        order = replace(order, to=message.receivers[0])
+        order = replace(order, to=message.receivers[0], fork=work.chain[-1].fork)
     conversation: AnyOptions = {"conversation": row.conversation or row.id}
     return await _open(watch, replace(order, options=kept | order.options | conversation))
 
@@ -196,10 +196,13 @@ async def _again(watch: Watch) -> Watch:
         detached=bool(row.detached),
     )
     new_id, to = ids.retry_id(row.id), message.receivers[0]
-    return await _open(watch, Order(to, work.request.command, options, new_id, retry_of=work.id))
+    order = Order(to, work.request.command, options, new_id, retry_of=work.id)
+    return await _open(watch, replace(order, fork=work.chain[-1].fork))
 
 
 async def _open(watch: Watch, order: Order) -> Watch:
     if attempt := attempt_at(watch):
         return await delegate_child(attempt, order)
+    if order.fork:
+        raise retries.fork_needs_its_parent()
     return (await delegate_root(watch.participant, order))[0]

@@ -118,6 +118,7 @@ def _terms(
             agent=agent,
             budget=options.get("budget") or _NO_LIMITS,
             detached=lineage.detached,
+            fork=order.fork,
             follows=before and before.id,
             follows_until=before and datetime.fromtimestamp(before.deadline, UTC),
         )

@@ -83,6 +83,7 @@ class Order:
     continues: str | None = None  # The conversation of the task that it retries.
     assignment: Assignment | None = None
     guard: Callable[[Tx], None] | None = None  # May raise, in the transaction that would open it.
+    fork: bool = False
     checked_above: bool = False  # Its expectations are another caller's to check.
 
     @property

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 
 from pydantic import ValidationError
 
@@ -13,8 +13,9 @@ from bus.errors import DeadlineExceeded, InvalidMessage, Refused, Unreachable
 from bus.ledger.rows import TaskRow
 from bus.rules.work import Work, work_of
 from bus.runtime import gates, threads, tracing
-from bus.runtime.agent import Agent, handlers_of
+from bus.runtime.agent import Agent, TaskHandler, handlers_of, running_of
 from bus.runtime.attempt import Attempt, current_attempt
+from bus.runtime.connection import Bus, session_of
 from bus.runtime.participant import Participant
 from bus.runtime.places import Places
 from bus.runtime.task import Task
@@ -70,6 +71,12 @@ class Runner:
         participant = self._participant
         unwritable = participant.ledger.problem is not None
         return Condition(self.places.taken, self.waiting, not participant.active, unwritable)
+
+    @cached_property
+    def _bus(self) -> Bus:
+        """One Agent may be served by several connections."""
+        buses = (running.bus for running in running_of(self._agent))
+        return next(bus for bus in buses if session_of(bus) is self._session)
 
     async def start(self) -> None:
         """Resumes what was left, ahead of anything new."""
@@ -181,18 +188,23 @@ class Runner:
 
     async def _outcome(self, attempt: Attempt, earlier: list[Stored]) -> Ending:
         place = self._agent.name, str(attempt.work.id)
+        task, checked = Task(attempt, earlier, self._bus), False
         try:
-            function, arguments = self._handler(attempt.work)
-        except Refused as refusal:  # After a redeployment, part of it may have run already.
-            return stopped(State.REJECTED if attempt.number == 1 else State.FAILED, refusal, *place)
-        task = Task(attempt, earlier)
-        try:
-            value = await threads.call(function, task, *arguments)
+            handler, arguments = self._handler(attempt.work)
+            if handler.check:
+                await threads.call(handler.check, task)
+            checked = True
+            value = await threads.call(handler.function, task, *arguments)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
             if attempt.stopped:
                 raise asyncio.CancelledError from None
+            if isinstance(error, Refused) and not checked:
+                # After a redeployment, part of it may have run already.
+                return stopped(
+                    State.FAILED if attempt.number > 1 else State.REJECTED, error, *place
+                )
             if threads.is_cancellation(error):
                 # If the whole loop is being cancelled, the ledger is too, and never stores this.
                 log.warning("the handler of task %s was cancelled, and not by the bus", task.id)
@@ -213,7 +225,7 @@ class Runner:
         except InvalidMessage as error:
             return callee.unsendable(error, *place)
 
-    def _handler(self, work: Work) -> tuple[Callable[..., object], tuple[object, ...]]:
+    def _handler(self, work: Work) -> tuple[TaskHandler, tuple[object, ...]]:
         table = handlers_of(self._agent).tasks
         handler = table.get(work.phase) or table.get(None)
         if handler is None:
@@ -224,9 +236,9 @@ class Runner:
         if fault := next(filter(None, map(checksum_fault, work.request.input_artifacts)), None):
             raise Refused(fault, code="checksum")
         if handler.data is None:
-            return handler.function, ()
+            return handler, ()
         try:
-            return handler.function, (handler.data.validate_json(codec.dump(work.data)),)
+            return handler, (handler.data.validate_json(codec.dump(work.data)),)
         except Exception as error:
             why = codec.explain(error) if isinstance(error, ValidationError) else repr(error)
             raise Refused(f"the task's data is not valid: {why}", code="invalid_data") from None

@@ -8,14 +8,14 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 from uuid import UUID
 
 from bus.background import Background
 from bus.errors import InvalidMessage
 from bus.ledger.rows import TaskRow
 from bus.rules import ids
-from bus.rules.admission import tightest
+from bus.rules.admission import is_fork, tightest
 from bus.runtime import conversation, questions, tracing
 from bus.runtime.attempt import Attempt, branch, current_step, quietly
 from bus.runtime.conversation import Exchange
@@ -44,6 +44,9 @@ from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ExecutionContext, Expectations
 from bus.wire.topology import Address
 
+if TYPE_CHECKING:
+    from bus.runtime.connection import Bus
+
 T = TypeVar("T")
 MAX_PROGRESS = 65_536
 _MAX_UNSTORED = 100_000
@@ -56,13 +59,15 @@ class Task:
     In a plain `def` handler or step, call the methods without `await`.
     """
 
-    def __init__(self, attempt: Attempt, earlier: list[Stored]) -> None:
+    def __init__(self, attempt: Attempt, earlier: list[Stored], bus: "Bus") -> None:
         work = attempt.work
         self.id: str = str(work.id)
         self.text: str = work.request.command
         self.data: Any = work.data
         self.artifacts: list[Artifact] = work.request.input_artifacts
         self.context: ExecutionContext = work.request.context
+        self.agent: str = attempt.participant.name
+        self.bus = bus
         self.caller: str = work.caller
         self.origin: Origin = work.origin
         self.requester: str | None = work.requester
@@ -95,6 +100,11 @@ class Task:
     def budget(self) -> Budget:
         """The lowest of each limit set on this task or above it; not what is left of it."""
         return Budget(**tightest(self._attempt.work.chain).model_dump())
+
+    @property
+    def is_fork(self) -> bool:
+        """Whether another task of this agent opened it with `fork`."""
+        return is_fork(self._attempt.work.chain) and self.caller == self.agent
 
     @cached_property
     def exchanges(self) -> tuple[Exchange, ...]:
@@ -184,6 +194,12 @@ class Task:
         """Delegate, then wait for the result."""
         handle = await self._delegate(order_of(target, text, options, ChildOptions))
         return await handle.result(returns=returns)
+
+    @blocking_in_threads
+    async def fork(self, text: str = "", **options: Unpack[ChildOptions]) -> Handle:
+        """Open a child on this same agent, which is no loop. Every other limit holds."""
+        order = order_of(self.agent, text, options, ChildOptions)
+        return await self._delegate(replace(order, fork=True))
 
     @blocking_in_threads
     async def forward(

@@ -84,6 +84,10 @@ def check_can_reopen(state: str, owned: bool) -> None:
         raise Refused("only its owner can give it work, by starting a new attempt", code="owned")
 
 
+def fork_needs_its_parent() -> Refused:
+    return Refused("a fork runs only beneath a task of its agent; retry its parent", code="fork")
+
+
 def _reopen(tx: Tx, row: TaskRow, *, missed: bool) -> UUID:
     """As a root, and through the queue like any other. Its first parent has seen it fail."""
     request = tx.store.request(row.ref)
@@ -93,6 +97,8 @@ def _reopen(tx: Tx, row: TaskRow, *, missed: bool) -> UUID:
     old = stored(request)
     work = work_of(old, tx.seat.name, None)
     check_can_reopen(State.FAILED if missed else row.state, work.assignment is not None)
+    if work.chain[-1].fork:
+        raise fork_needs_its_parent()
     new_id = ids.retry_id(row.id)
     allowed = (work.deadline or 0) - old.timestamp.timestamp()
     allowed = allowed if allowed > 0 else tx.seat.tuning.deadline

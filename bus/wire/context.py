@@ -71,6 +71,7 @@ class Hop(Model):
     agent: Name
     budget: Limits = Field(default_factory=Limits)
     detached: StrictBool = False
+    fork: StrictBool = optional(False)  # Its parent's agent runs it, and that is no new visit.
     follows: UUID | None = optional()  # It starts only when that task has ended.
     follows_until: Timestamp | None = optional()  # That task's deadline.
 
