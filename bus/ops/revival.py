@@ -63,6 +63,8 @@ def revival(
         anew = unwanted or _has_ended(letter, message, now, history)
         if anew and isinstance(message.bus, Terms) and message.bus.assignment:
             return Stays("it is an owner's task, and only its owner starts a new attempt; purge it")
+        if anew and isinstance(message.bus, Terms) and message.bus.chain[-1].fork:
+            return Stays("it is a fork, which runs only beneath its parent; `bus retry` that")
         if unwanted and not force:
             return Stays(f"{unwanted}; purge it, or run it anew with `bus dead replay --force`")
         if anew:
