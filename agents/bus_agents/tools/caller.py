@@ -1,0 +1,115 @@
+"""Whoever a model acts for: a running task, or a connection."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from difflib import get_close_matches
+from hashlib import sha256
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import orjson
+
+from bus import AgentInfo, Bus, Handle, InvalidMessage, NoRoute, Route, Task, Transaction
+from bus_agents.tools.results import ToolError, clip
+
+Write = Callable[[Transaction], object]
+_UNNAMED = "anonymous"
+# By the task, which is a new object in each replay, so that all its toolboxes count together.
+_calls: WeakKeyDictionary[Task, Counter[str]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Offspring:
+    """What an agent that can run role children and forks has to give them.
+
+    tools         the names of the tools that it has
+    conversation  gives its conversation so far, as JSON; without it there are no forks
+    route         its present route
+    """
+
+    tools: Collection[str] = ()
+    conversation: Callable[[], Any] | None = None
+    route: Route | None = None
+
+
+@dataclass(frozen=True)
+class Caller:
+    """`key` is the same if this one tool call is made again; `None` if nothing says so."""
+
+    source: Task | Bus
+    offspring: Offspring | None = None
+    key: str | None = None
+
+    @property
+    def task(self) -> Task | None:
+        return self.source if isinstance(self.source, Task) else None
+
+    @property
+    def bus(self) -> Bus:
+        return self.source.bus if isinstance(self.source, Task) else self.source
+
+    @property
+    def scope(self) -> list[str]:
+        """Who, within one ledger, may see what this caller keeps there."""
+        return [self.task.caller, self.task.conversation] if self.task else []
+
+    @property
+    def _is_operator(self) -> bool:
+        """The bus shows such a connection everyone's tasks, so we note which are its own."""
+        return self.task is None and self.bus.name == _UNNAMED
+
+    async def delegate(
+        self, target: str, text: str, *, route: Route | None = None, write: Write | None = None
+    ) -> Handle:
+        try:
+            return await self.source.delegate(
+                target.strip(), text, route=route, key=self.key, write=self._noting(write)
+            )
+        except NoRoute:
+            raise _no_such_agent(target, await self.bus.directory()) from None
+
+    async def follow_up(self, handle: Handle, text: str) -> Handle:
+        return await handle.follow_up(text, key=self.key, write=self._noting(None))
+
+    async def handle(self, task_id: str) -> Handle:
+        task_id = task_id.strip().lower()
+        if self._is_operator and not await self.bus.transact(lambda db: db.get(_note(task_id))):
+            raise ToolError("NOT_FOUND", "you opened no task with that id")
+        return await self.source.handle(task_id)
+
+    def _noting(self, write: Write | None) -> Write | None:
+        def write_and_note(db: Transaction) -> None:
+            if write:
+                write(db)
+            db.put(_note(str(db.task_id)), True)
+
+        return write_and_note if self._is_operator else write
+
+
+def digest(*parts: object) -> str:
+    return sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+
+
+def place_in(task: Task, *content: object) -> str:
+    """Names a call as the bus names a child: by its step, its content and its count."""
+    try:
+        step = task.step_key
+    except InvalidMessage:
+        step = None
+    name, counts = digest(step, *content), _calls.setdefault(task, Counter())
+    counts[name] += 1
+    return f"{name[:16]}-{counts[name]}"
+
+
+def _note(task_id: str) -> str:
+    return f"tools/task/{digest(task_id)}"
+
+
+def _no_such_agent(target: str, team: list[AgentInfo]) -> ToolError:
+    valid = [agent.name for agent in team]
+    valid += sorted({f"role:{role}" for agent in team for role in agent.roles})
+    valid += sorted({f"skill:{skill}" for agent in team for skill in agent.skills})
+    hint = "".join(f"; did you mean {name!r}?" for name in get_close_matches(target, valid, n=1))
+    why = f"no agent matches {clip(target, 80)!r}{hint or '.'}"
+    return ToolError("NOT_FOUND", f"{why} Valid names: {', '.join(valid) or 'none yet'}")

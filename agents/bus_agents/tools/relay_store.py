@@ -1,0 +1,103 @@
+"""Relays in their caller's ledger. Each change is one transaction, so none is lost to another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from bus import Transaction
+from bus_agents.tools.caller import digest
+from bus_agents.tools.results import ToolError
+
+MAX_TASKS = 50
+MAX_RELAYS = 1000
+
+
+class Leg(BaseModel, defer_build=True):
+    """One task of a relay. `key` is that of the call that opened it."""
+
+    task_id: str
+    key: str | None
+
+
+class Relay(BaseModel, defer_build=True):
+    task: str | None = None
+    okr_id: str | None = None
+    context: dict[str, Any] | None = None
+    legs: list[Leg] = []
+
+    def leg_of(self, key: str | None) -> Leg | None:
+        return next((leg for leg in self.legs if key and leg.key == key), None)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one caller's relay of one id is kept."""
+
+    scope: list[str]
+    relay_id: str
+
+    @property
+    def _name(self) -> str:
+        return f"tools/relay/{digest(self.scope, self.relay_id)}"
+
+    @property
+    def _index(self) -> str:
+        return f"tools/relays/{digest(self.scope)}"
+
+    def read(self, db: Transaction) -> Relay | None:
+        return _relay(db.get(self._name))
+
+    def open(self, db: Transaction, given: Relay, leg: Leg | None = None) -> Relay:
+        """Makes the relay if it is unknown. A known one keeps all it has, and fills its blanks."""
+        relay = self.read(db)
+        if relay is None:
+            self._count_in(db)
+            relay = Relay()
+        relay.task, relay.okr_id = relay.task or given.task, given.okr_id or relay.okr_id
+        relay.context = relay.context or given.context
+        if leg:
+            if len(relay.legs) >= MAX_TASKS:
+                raise ToolError("RELAY_FULL", f"a relay holds {MAX_TASKS} tasks; complete this one")
+            relay.legs.append(leg)
+        db.put(self._name, relay.model_dump())
+        return relay
+
+    def point_at(self, db: Transaction, key: str | None, task_id: str) -> Relay | None:
+        """When a failed task is retried, so is its child, under a new id."""
+        relay = self.read(db)
+        if relay and (leg := relay.leg_of(key)) and leg.task_id != task_id:
+            leg.task_id = task_id
+            db.put(self._name, relay.model_dump())
+        return relay
+
+    def removed_by(self, db: Transaction, key: str | None) -> Relay | None:
+        return _relay(db.get(self._remains(key))) if key else None
+
+    def remove(self, db: Transaction, key: str | None) -> Relay:
+        """What it held stays under the call's key: a crash may yet lose the call's result."""
+        if removed := self.removed_by(db, key):
+            return removed
+        relay = self.read(db) or Relay()
+        db.put(self._name, None)
+        db.put(
+            self._index, [name for name in db.get(self._index, []) if name != self._name] or None
+        )
+        if key:
+            db.put(self._remains(key), relay.model_dump())
+        return relay
+
+    def _remains(self, key: str | None) -> str:
+        return f"{self._name}/{digest(key)}"
+
+    def _count_in(self, db: Transaction) -> None:
+        names = db.get(self._index, [])
+        if len(names) >= MAX_RELAYS:
+            names = [name for name in names if db.get(name)]  # Some may have expired.
+        if len(names) >= MAX_RELAYS:
+            raise ToolError("TOO_MANY_RELAYS", f"you have {MAX_RELAYS} relays; complete one first")
+        db.put(self._index, [*(name for name in names if name != self._name), self._name])
+
+
+def _relay(stored: object) -> Relay | None:
+    return None if stored is None else Relay.model_validate(stored)

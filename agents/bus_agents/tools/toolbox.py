@@ -1,0 +1,117 @@
+"""The tools, bound to whoever calls them."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from bus import Bus, SetupError, Task
+from bus_agents.tools.arguments import Arguments, Definition, parse
+from bus_agents.tools.caller import Caller, Offspring, digest, place_in
+from bus_agents.tools.results import Json, Result, ToolError, clip, failure, success
+from bus_agents.tools.table import TABLE, Tool
+
+if TYPE_CHECKING:
+    from agents import Tool as OpenAITool
+    from langchain_core.tools import BaseTool
+    from pydantic_ai.toolsets import AbstractToolset
+
+_KEY = "idempotency_key"
+TOOLS = tuple(tool.definition(without=[_KEY]) for tool in TABLE)
+
+
+class Toolbox:
+    """Inside a task, make one in each run of the handler.
+
+    only       the names of the tools to offer; all by default
+    offspring  lets `delegate` open role children and forks
+    """
+
+    _table: ClassVar[tuple[Tool, ...]] = TABLE
+
+    def __init__(
+        self,
+        caller: Task | Bus,
+        *,
+        only: Collection[str] | None = None,
+        offspring: Offspring | None = None,
+    ) -> None:
+        if not isinstance(caller, Task | Bus):
+            raise SetupError("a Toolbox acts for a handler's Task, or for a Bus from connect()")
+        names = [tool.name for tool in self._table]
+        if isinstance(only, str) or not set(only or ()) <= set(names):
+            raise SetupError(f"only={only!r} must be a list of some of: {', '.join(names)}")
+        self._caller = Caller(caller, offspring)
+        self._tools = {tool.name: tool for tool in self._table if only is None or tool.name in only}
+
+    @property
+    def definitions(self) -> list[Definition]:
+        """Without the parameters that this caller cannot use."""
+        task, offspring = self._caller.task, self._caller.offspring
+        unusable = [_KEY] if task else []
+        if not (task and offspring):
+            unusable += ["role", "fork"]
+        elif offspring.conversation is None:
+            unusable += ["fork"]
+        return [tool.definition(unusable) for tool in self._tools.values()]
+
+    async def call(self, name: str, arguments: Json | str, *, key: str | None = None) -> Result:
+        """Raises nothing but a cancellation.
+
+        For a Bus, a call that is repeated with the same `key` does nothing twice. A task needs
+        none, and ignores it: there a call is known by its place.
+        """
+        tool = self._tools.get(name) if isinstance(name, str) else None
+        if tool is None:
+            error = ToolError("UNKNOWN_TOOL", f"the tools are: {', '.join(self._tools)}")
+            return failure(clip(str(name), 64), error, None)
+        try:
+            call = parse(tool.arguments, arguments)
+            if task := self._caller.task:
+                return await self._in_task(task, tool, call)
+            key = key or getattr(call, _KEY, None)
+            return await self._run(tool, call, key and f"{tool.name} {digest(key)}")
+        except Exception as error:
+            return failure(tool.name, error, tool.example)
+
+    def for_pydantic_ai(self) -> "AbstractToolset[Any]":
+        """One of the `toolsets=` of a pydantic-ai agent or run."""
+        with _extra("llm"):
+            from bus_agents.tools.for_pydantic_ai import TeamToolset
+        return TeamToolset(self)
+
+    def for_openai_agents(self) -> "list[OpenAITool]":
+        """The `tools=` of an OpenAI Agents SDK agent."""
+        with _extra("openai-agents"):
+            from bus_agents.tools.for_openai_agents import function_tool
+        return [function_tool(self, definition) for definition in self.definitions]
+
+    def for_langchain(self) -> "list[BaseTool]":
+        """The `tools=` of a LangChain agent, to be run with `ainvoke` or `astream`."""
+        with _extra("langchain"):
+            from bus_agents.tools.for_langchain import team_tool
+        return [team_tool(self, definition) for definition in self.definitions]
+
+    async def _in_task(self, task: Task, tool: Tool, call: Arguments) -> Result:
+        async def step() -> Any:
+            return await self._run(tool, call, task.step_key)
+
+        if call.place is None:
+            return await self._run(tool, call, None)
+        result: Result = await task.step(f"{tool.name} {place_in(task, call.place)}", step)
+        return result
+
+    async def _run(self, tool: Tool, call: Arguments, key: str | None) -> Result:
+        try:
+            return success(tool.name, await tool.run(replace(self._caller, key=key), call))
+        except Exception as error:
+            return failure(tool.name, error, tool.example)
+
+
+@contextmanager
+def _extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        why = f"{error.name} is missing: install amqp-agent-bus[{name}]"
+        raise SetupError(why, code="missing_extra") from error
