@@ -1,0 +1,140 @@
+"""The small process between an agent and its program, which ends that program's whole group.
+
+It holds a socket to the agent. A cancel, a deadline, a stop and a kill -9 of the agent all close
+that socket, so they all take one path. It reads its orders there, and reports in lines:
+`waiting`, `started PID`, `exited CODE` and `error TEXT`.
+
+It is run as a script, once for each task, so it imports little and nothing of the package.
+"""
+
+# ruff: noqa: PTH108, PTH116
+import contextlib
+import fcntl
+import marshal
+import os
+import select
+import signal
+import sys
+import time
+
+_POLL = 0.01
+_LINGER = 0.5  # For what the program left behind, such as a `tee`, to finish writing.
+_DYING = 2  # After SIGKILL. Only a zombie, or a process stuck in the kernel, outlasts it.
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Guard:
+    def __init__(self, line: int) -> None:
+        self._line = line
+        self._agent = os.getppid()
+        self._exit_code: int | None = None
+        self._group = 0
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        # A signal meant for every process of the agent must not take its guard away.
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    def report(self, *words: object) -> None:
+        with contextlib.suppress(OSError):  # The agent has gone.
+            os.write(self._line, os.fsencode(" ".join(map(str, words))) + b"\n")
+
+    def lock(self, path: str) -> bool:
+        """Waits until an earlier run of the same task has gone. False if the agent goes first."""
+        told = False
+        while not self._abandoned(_POLL * 5 if told else 0):
+            file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            with contextlib.suppress(BlockingIOError, FileNotFoundError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.path.samestat(os.fstat(file), os.stat(path)):
+                    # The program holds it too, in case this process is killed with the agent.
+                    os.set_inheritable(file, True)
+                    return True
+            os.close(file)
+            if not told:
+                self.report("waiting")
+                told = True
+        return False
+
+    def run(self, path: str, argv: list[bytes], env: dict[bytes, bytes], kill_after: float) -> None:
+        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+        self._group = os.posix_spawn(path, argv, env, setsid=True, setsigdef=ignored_by_python)
+        try:
+            self.report("started", self._group)
+            while self._exit_code is None and not self._abandoned(1):
+                self._reap()
+            if self._exit_code is not None:
+                self._empties_within(_LINGER)
+        finally:
+            self._end_group(kill_after)
+        self.report("exited", -signal.SIGKILL.value if self._exit_code is None else self._exit_code)
+
+    def _end_group(self, kill_after: float) -> None:
+        if self._send(signal.SIGTERM):
+            self._send(signal.SIGCONT)
+            if not self._empties_within(kill_after):
+                self._send(signal.SIGKILL)
+                self._empties_within(_DYING)
+        self._reap()
+
+    def _abandoned(self, timeout: float) -> bool:
+        ready = select.select([self._line, self._signals], [], [], timeout)[0]
+        if self._signals in ready:
+            os.read(self._signals, 4096)
+        # A fork of the agent can keep the socket open after the agent's death.
+        return self._line in ready or os.getppid() != self._agent
+
+    def _empties_within(self, seconds: float) -> bool:
+        give_up = time.monotonic() + seconds
+        while True:
+            self._reap()
+            if not self._send(0):
+                return True
+            if time.monotonic() >= give_up:
+                return False
+            time.sleep(_POLL)
+
+    def _send(self, number: int) -> bool:
+        try:
+            os.killpg(self._group, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._group:
+                    self._exit_code = os.waitstatus_to_exitcode(ended[1])
+
+
+def _adopt_orphans() -> None:
+    """In a container, nobody else may reap them, and their group would never be empty."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def main(inherited: int) -> None:
+    line = os.dup(inherited)  # A low number, as `select` needs; and the program does not get it.
+    os.close(inherited)
+    guard = Guard(line)
+    with open(line, "rb", closefd=False) as orders:
+        lock, *program = marshal.load(orders)
+    _adopt_orphans()
+    try:
+        if guard.lock(lock):
+            try:
+                guard.run(*program)
+            finally:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(lock)
+    except OSError as error:
+        guard.report("error", error)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,157 @@
+"""What to run: checked once at start-up, and again with each task's text and variables."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from bus import Refused, SetupError, Task
+
+TEXT = "{text}"
+_TEXT_ARGUMENT = re.compile(r"(--\w[\w-]*=)?\{text\}")
+_OUTPUT_BOUNDS = (1000, 4_000_000)  # Two streams of the most still fit a message of 8 MiB.
+_POINTER = 8
+_HEADROOM = 2048  # What POSIX advises leaving free of ARG_MAX.
+_TO_STDIN = f'have the agent read it from stdin, by leaving "{TEXT}" out of its command'
+
+
+@dataclass(frozen=True)
+class Program:
+    executable: str
+    argv: tuple[str, ...]
+    text_at: int | None  # None for stdin.
+    cwd: Path
+    env: Mapping[str, str] = field(repr=False)
+    caller_env: frozenset[str]
+    bus_env: bool
+    max_output: int
+    kill_after: float
+
+    @classmethod
+    def checked(
+        cls,
+        argv: Sequence[str | os.PathLike[str]],
+        cwd: str | os.PathLike[str] | None,
+        env: Mapping[str, str],
+        caller_env: Collection[str],
+        bus_env: bool,
+        max_output: int,
+        kill_after: float,
+    ) -> Self:
+        words = _words(argv)
+        text_at = _place_of_text(words)
+        folder = Path(os.path.expanduser(cwd or ".")).absolute()  # noqa: PTH111 (never raises)
+        if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
+            raise SetupError(f"cwd is {str(folder)!r}, which is no folder; create it first")
+        allowed = frozenset([caller_env] if isinstance(caller_env, str) else caller_env)
+        for option, names in {"env": env, "caller_env": allowed}.items():
+            if not all(isinstance(name, str) and re.fullmatch(r"[^=\0]+", name) for name in names):
+                raise SetupError(f"{option} needs names of variables, with no = or NUL in them")
+        for name, value in env.items():
+            if not isinstance(value, str) or "\0" in value:
+                raise SetupError(f"env must give {name} a text, with no NUL in it")
+        least, most = _OUTPUT_BOUNDS
+        if not isinstance(max_output, int) or not least <= max_output <= most:
+            raise SetupError(f"max_output must be a number of bytes from {least:,} to {most:,}")
+        if not isinstance(kill_after, int | float) or not 0 <= kill_after <= 3600:
+            raise SetupError("kill_after must be a number of seconds from 0 to 3,600")
+        executable = _find(words[0], folder, env.get("PATH"))
+        return cls(
+            executable, words, text_at, folder, dict(env), allowed, bus_env, max_output, kill_after
+        )
+
+    def arguments(self, task: Task) -> list[bytes]:
+        words = list(map(os.fsencode, self.argv))
+        if self.text_at is not None:
+            words[self.text_at] = words[self.text_at].replace(TEXT.encode(), task.text.encode())
+        return words
+
+    def environment(self, task: Task) -> dict[bytes, bytes]:
+        # BUS_URL and BUS_LEDGER hold passwords.
+        own = {k: v for k, v in os.environ.items() if self.bus_env or not k.startswith("BUS_")}
+        whole = {**own, "PWD": str(self.cwd), **self.env, **self._callers(task)}
+        return {os.fsencode(name): os.fsencode(value) for name, value in whole.items()}
+
+    def check(self, task: Task) -> None:
+        """Refuses what the system would not pass on, or the program would take for an option."""
+        if self.text_at is not None:
+            self._check_text(task.text, self.text_at)
+        for name, value in self._callers(task).items():
+            if "\0" in value or len(f"{name}={value}".encode()) > _longest_string():
+                limit = f"holds no NUL and at most {_longest_string():,} bytes"
+                raise Refused(f"the variable {name} {limit}", code="invalid_environment")
+        strings = [*self.arguments(task), *map(b"=".join, self.environment(task).items())]
+        excess = sum(len(s) + 1 + _POINTER for s in strings) + _HEADROOM - os.sysconf("SC_ARG_MAX")
+        if excess > 0:
+            raise Refused(
+                f"the arguments and variables are {excess:,} bytes more than this system passes "
+                f"to a program; send less, or {_TO_STDIN}",
+                code="invalid_text",
+            )
+
+    def _check_text(self, text: str, place: int) -> None:
+        word = self.argv[place]
+        room = _longest_string() - len(word.removesuffix(TEXT).encode())
+        if "\0" in text:
+            problem = "holds a NUL character, which no argument can; remove it"
+        elif len(text.encode()) > room:
+            problem = f"is over {room:,} bytes, the most that one argument holds; shorten it"
+        elif text.startswith("-") and word == TEXT and self.argv[place - 1] != "--":
+            problem = (
+                "begins with -, so the program would take it for an option; begin it otherwise, "
+                f'or put "--" before "{TEXT}" in the agent\'s command'
+            )
+        else:
+            return
+        raise Refused(f"the text {problem}, or {_TO_STDIN}", code="invalid_text")
+
+    def _callers(self, task: Task) -> dict[str, str]:
+        return {k: v for k, v in task.environment.items() if k in self.caller_env}
+
+
+def _longest_string() -> int:
+    linux = sys.platform == "linux"
+    return (32 * os.sysconf("SC_PAGE_SIZE") if linux else os.sysconf("SC_ARG_MAX")) - 1
+
+
+def _words(argv: Sequence[str | os.PathLike[str]]) -> tuple[str, ...]:
+    is_list = isinstance(argv, Sequence) and not isinstance(argv, str)
+    if not (is_list and argv and all(isinstance(word, str | os.PathLike) for word in argv)):
+        example = f'["grep", "-r", "--", "{TEXT}"]'
+        raise SetupError(f"the command is a list of a program and its arguments, as in {example}")
+    words = tuple(map(os.fspath, argv))
+    if any("\0" in word for word in words):
+        raise SetupError("the command holds a NUL character, which no argument can; remove it")
+    return words
+
+
+def _place_of_text(words: Sequence[str]) -> int | None:
+    places = [place for place, word in enumerate(words) if TEXT in word.lower()]
+    if not places:
+        return None
+    # Inside a longer argument, such as a script, the text could become code.
+    if len(places) > 1 or places == [0] or not _TEXT_ARGUMENT.fullmatch(words[places[0]]):
+        raise SetupError(
+            f'the command takes "{TEXT}" or "--option={TEXT}" once, in lower case, as a whole '
+            "argument after the program; leave it out to send the text to stdin"
+        )
+    return places[0]
+
+
+def _find(program: str, folder: Path, search_path: str | None) -> str:
+    named = str(folder / os.path.expanduser(program)) if os.sep in program else program  # noqa: PTH111
+    if found := shutil.which(named, path=search_path):
+        return str(Path(found).absolute())
+    if os.sep in named and os.path.isfile(named):  # noqa: PTH113 (never raises)
+        problem = "is not executable; allow that with chmod +x"
+    elif " " in program:
+        problem = "is not found; give each argument as an item of its own"
+    elif os.sep in named:
+        problem = "does not exist; correct its path"
+    else:
+        problem = "is not on the PATH; install it, or give its path, as in ./program"
+    raise SetupError(f"the command's program {named!r} {problem}", code="missing_program")
