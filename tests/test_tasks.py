@@ -432,3 +432,17 @@ async def test_a_check_rejects_a_task_before_its_handler_runs(memory):
         with pytest.raises(TaskFailed, match="too late"):
             await bus.ask("picky", "hello")
     assert ran == [["picky"]]
+
+
+async def test_a_handler_fails_with_a_code_of_its_own_which_its_parent_does_not_take_on(memory):
+    def spent(task):
+        raise TaskFailed("none left", code="quota")
+
+    agents = [agent_with("leaf", spent), agent_with("lead", lambda task: task.ask("leaf"))]
+    async with connect(name="api", agents=agents) as bus:
+        status = await (await bus.delegate("lead")).wait()
+    assert (status.error.code, status.error.__cause__.code, status.caller) == (
+        "task_failed",
+        "quota",
+        "api",
+    )

@@ -30,6 +30,7 @@ class Status:
 
     id: str
     agent: str
+    caller: str
     state: State
     prompts: tuple[Prompt, ...]
     tokens: int
@@ -101,6 +102,7 @@ def status_of(row: CallRow, result: bytes, *, given_up: bool, note: str | None =
     return Status(
         id=row.id,
         agent=row.agent,
+        caller=row.caller,
         state=state,
         prompts=prompts,
         tokens=row.tokens,

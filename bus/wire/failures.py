@@ -34,6 +34,9 @@ def as_failed(
     if not isinstance(error, BusError) and first.type not in _OURS and first.agent == agent:
         return causes
     here = None if task_id is None else str(task_id)
+    has_own_code = isinstance(error, TaskFailed) and error.code != TaskFailed.default_code
+    if has_own_code and (first.agent, first.task_id) == (agent, here):
+        return causes
     below = (
         f"{first.agent}: " if first.agent and (first.agent, first.task_id) != (agent, here) else ""
     )
