@@ -3,18 +3,27 @@
 import importlib
 import sys
 from importlib.machinery import SourceFileLoader
+from importlib.metadata import EntryPoint, entry_points
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 
 from bus.cli.exits import Exit, located
+from bus.errors import BusError
 from bus.runtime.agent import Agent
+
+# Named by a file's suffix. Each takes the path, and the one agent's name or None, and gives agents.
+LOADERS = "bus.loaders"
 
 
 def load_agents(source: str) -> list[Agent]:
     place, wanted = source, ""
     if ":" in source and not Path(source).is_file():
         place, _, wanted = source.rpartition(":")
+    suffix = Path(place).suffix.lower().removeprefix(".")
+    if suffix not in ("", "py"):
+        for loader in entry_points(group=LOADERS, name=suffix):
+            return _load_with(loader, Path(place), wanted or None)
     found = {name: x for name, x in vars(_load(place)).items() if isinstance(x, Agent)}
     if not found:
         raise Exit(f'{place} has no agent; create one at module level: agent = Agent("name")')
@@ -26,6 +35,17 @@ def load_agents(source: str) -> list[Agent]:
         return named
     names = ", ".join(sorted({agent.name for agent in found.values()}))
     raise Exit(f"{place} has no agent {wanted!r}; it has {names}")
+
+
+def _load_with(loader: EntryPoint, path: Path, wanted: str | None) -> list[Agent]:
+    if not path.is_file():
+        raise Exit(f"there is no file {str(path)!r}; check the path and the current folder")
+    try:
+        return list(loader.load()(path, wanted))
+    except BusError:
+        raise
+    except Exception as error:
+        raise Exit(f"cannot load {path}: {located(error)}") from None
 
 
 def _load(place: str) -> ModuleType:

@@ -1,0 +1,5 @@
+"""A team of command and LLM agents, from a TOML file."""
+
+from bus_agents.teamfile.team import load_team
+
+__all__ = ["load_team"]

@@ -1,0 +1,167 @@
+"""The keys of a team file, and what each must be. The defaults stay with the agents."""
+
+import difflib
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from bus import Budget
+from bus_agents.teamfile.source import Key, Source
+
+VERSION = 1
+
+
+class Kind(NamedTuple):
+    expected: str
+    accepts: Callable[[Any], object]
+
+
+TEXT = Kind('text in quotes, as in "text"', lambda x: isinstance(x, str))
+TEXTS = Kind(
+    'a list of texts, as in ["one", "two"]',
+    lambda x: isinstance(x, list) and all(map(TEXT.accepts, x)),
+)
+FLAG = Kind("true or false, with no quotes", lambda x: isinstance(x, bool))
+COUNT = Kind("a whole number above 0, with no quotes", lambda x: type(x) is int and 0 < x < 2**53)
+SECONDS = Kind(
+    "a number of seconds with no quotes, as in 600",
+    lambda x: type(x) in (int, float) and 0 <= x <= 10**9,
+)
+TABLE = Kind("a table, as in { key = value }", lambda x: isinstance(x, dict))
+VARIABLE = Kind(  # In capitals, which tells it from most secrets.
+    'the name of an environment variable, in capitals as in "MY_KEY", and not its value',
+    lambda x: isinstance(x, str) and re.fullmatch(r"[A-Z_][A-Z0-9_]*", x),
+)
+
+TEAM = {"version": COUNT, "agents": Kind("tables, each under a line [agents.NAME]", TABLE.accepts)}
+BUDGET = dict.fromkeys(Budget.model_fields, COUNT)
+COMMON = {
+    "description": TEXT,
+    "roles": TEXTS,
+    "skills": TEXTS,
+    "concurrency": COUNT,
+    "budget": Kind("a table, as in { turns = 20, tokens = 50_000 }", TABLE.accepts),
+    "deadline": SECONDS,
+    "hide_text": FLAG,
+}
+COMMAND = {
+    "command": Kind('a program and its arguments, as in ["wc", "-w"]', TEXTS.accepts),
+    "cwd": TEXT,
+    "env": Kind('a table, as in { NAME = "value" }', TABLE.accepts),
+    "caller_env": TEXTS,
+    "bus_env": FLAG,
+    "rerun": FLAG,
+    "max_output": COUNT,
+    "kill_after": SECONDS,
+}
+LLM = {
+    "model": TEXT,
+    "instructions": TEXT,
+    "instructions_file": TEXT,
+    "base_url": TEXT,
+    "api_key_env": VARIABLE,
+    "team_tools": Kind(
+        'true, false or a list of tools, as in ["delegate"]',
+        lambda x: FLAG.accepts(x) or TEXTS.accepts(x),
+    ),
+    "approve": TEXTS,
+    "allow": Kind('a table, as in { model = ["NAME"] }', TABLE.accepts),
+    "max_rounds": COUNT,
+    "stream": FLAG,
+    "model_settings": Kind("a table, as in { temperature = 0.2 }", TABLE.accepts),
+}
+ALLOW = {"model": TEXTS, "thinking_effort": TEXTS}
+KINDS = {"command": COMMAND, "model": LLM}  # An agent has one of these two keys.
+
+_SECRET = re.compile(r"(?:^|_)(?:api_?key|token|secret|password)$", re.IGNORECASE)
+_OTHER_WORDS = {
+    "argv": "command",
+    "args": "command",
+    "cmd": "command",
+    "environment": "env",
+    "prompt": "instructions",
+    "system_prompt": "instructions",
+    "timeout": "deadline",
+    "tools": "team_tools",
+    "url": "base_url",
+}
+
+
+def checked_agents(source: Source) -> dict[str, dict[str, Any]]:
+    """Each agent's table, by its name as written. No error shows a value, which may be a secret."""
+    team = source.parse()
+    version = team.get("version")
+    if type(version) is int and version > VERSION:  # First, since its other keys may be new.
+        problem = f"this release reads version {VERSION}, not {version}; upgrade amqp-agent-bus"
+        raise source.mistake(["version"], problem)
+    for name, value in team.items():
+        if name.lower() not in TEAM and isinstance(value, dict) and KINDS.keys() & value.keys():
+            raise source.mistake([name], "an agent's table begins with a line [agents.NAME]")
+        if name in COMMON | COMMAND | LLM:
+            raise source.mistake([name], "it is an agent's key; put it under a line [agents.NAME]")
+    _check(source, [], team, TEAM)
+    agents: dict[str, dict[str, Any]] = team.get("agents", {})
+    if not agents:
+        example = 'a line [agents.echo], then command = ["cat"]'
+        raise source.mistake(["agents"], f"there is none; add {example}")
+    seen: set[str] = set()
+    for name, table in agents.items():
+        if name.lower() in seen:
+            problem = "another agent has this name, as letter case does not count; rename one"
+            raise source.mistake(["agents", name], problem)
+        seen.add(name.lower())
+        _check_agent(source, ["agents", name], table)
+    return agents
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    plain = word.lower().replace("-", "_")
+    close = difflib.get_close_matches(_OTHER_WORDS.get(plain, plain), known, n=1)
+    return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+
+
+def _check_agent(source: Source, key: Key, table: object) -> None:
+    if not isinstance(table, dict):
+        raise source.mistake(key, "it must be a table; put an agent's keys under [agents.NAME]")
+    kinds = [kind for kind in KINDS if kind in table]
+    if len(kinds) != 1:
+        _check(source, key, table, COMMON | COMMAND | LLM)
+        problem = "it has both command and model; remove one"
+        missing = 'it needs command = ["program", ...] or model = "NAME"'
+        raise source.mistake(key, problem if kinds else missing)
+    own = COMMON | KINDS[kinds[0]]
+    for name in table:
+        if name not in own and (other := [kind for kind in KINDS if name in KINDS[kind]]):
+            raise source.mistake([*key, name], f"it is for an agent with a {other[0]}; remove it")
+    _check(source, key, table, own)
+    _check(source, [*key, "budget"], table.get("budget", {}), BUDGET)
+    _check(source, [*key, "allow"], table.get("allow", {}), ALLOW)
+    for name, value in table.get("env", {}).items():
+        _check_variable(source, [*key, "env", name], name, value)
+    if re.match(r"[^/]*//[^/]*@", table.get("base_url", "")):
+        problem = "keep secrets out of the file; remove the login, and use api_key_env"
+        raise source.mistake([*key, "base_url"], problem)
+    if {"instructions", "instructions_file"} <= table.keys():
+        raise source.mistake([*key, "instructions_file"], "it also has instructions; remove one")
+
+
+def _check_variable(source: Source, key: Key, name: str, value: object) -> None:
+    by_name = '{ from_env = "VARIABLE" }'
+    if isinstance(value, dict) and value:
+        _check(source, key, value, {"from_env": VARIABLE})
+    elif not isinstance(value, str):
+        raise source.mistake(key, f"it must be text in quotes, or {by_name}")
+    elif _SECRET.search(name) and value:
+        raise source.mistake(key, f"keep secrets out of the file; export it, and write {by_name}")
+
+
+def _check(source: Source, key: Key, table: Mapping[str, Any], known: Mapping[str, Kind]) -> None:
+    for name, value in table.items():
+        if name in known:
+            if not known[name].accepts(value):
+                raise source.mistake([*key, name], f"it must be {known[name].expected}")
+        elif "api_key_env" in known and _SECRET.search(name):
+            problem = 'keep secrets out of the file; export it, and write api_key_env = "VARIABLE"'
+            raise source.mistake([*key, name], problem)
+        else:
+            raise source.mistake([*key, name], f"there is no such key; {suggestion(name, known)}")

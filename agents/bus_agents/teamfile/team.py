@@ -1,0 +1,93 @@
+"""From a team file's checked tables to agents."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from bus import Agent, Budget, BusError, SetupError
+from bus_agents.command import command_agent
+from bus_agents.teamfile.schema import checked_agents, suggestion
+from bus_agents.teamfile.source import CODE, Source, decoded
+
+
+def load_team(path: str | os.PathLike[str], only: str | None = None) -> list[Agent]:
+    """The file's agents, or the one named. Only those need their programs, keys and extras."""
+    source, folder = Source(Path(path)), Path(path).absolute().parent
+    tables = checked_agents(source)
+    names = [name for name in tables if only is None or name.lower() == only.lower()]
+    if only is not None and not names:
+        raise SetupError(f"{path} has no agent {only!r}; {suggestion(only, tables)}", code=CODE)
+    agents = []
+    for name in names:
+        try:
+            agents.append(_agent(name, dict(tables[name]), folder))
+        except BusError as error:
+            key = ["agents", name, *_key_named_in(error, tables[name])]
+            code = CODE if error.code == error.default_code else error.code
+            raise source.mistake(key, error.message, code) from None
+    return agents
+
+
+def _agent(name: str, options: dict[str, Any], folder: Path) -> Agent:
+    if "budget" in options:
+        options["budget"] = Budget(**options["budget"])
+    if "command" in options:
+        options["cwd"] = _beside(folder, options.get("cwd", "."))
+        options["env"] = {key: _value_of(value) for key, value in options.get("env", {}).items()}
+        argv = options.pop("command")
+        if argv and os.sep in argv[0]:
+            argv = [_beside(folder, argv[0]), *argv[1:]]
+        return command_agent(name, argv, **options)
+    from bus_agents.llm import llm_agent
+
+    _check_model_settings(options.get("model_settings", {}))
+    if "instructions_file" in options:
+        options["instructions"] = _instructions(_beside(folder, options.pop("instructions_file")))
+    return llm_agent(name, options.pop("model"), **options)
+
+
+def _check_model_settings(settings: dict[str, Any]) -> None:
+    """pydantic-ai ignores a name that it does not know, so a slip would pass in silence."""
+    from pydantic_ai.settings import ModelSettings
+
+    known = sorted(ModelSettings.__annotations__.keys() - {"extra_headers"})
+    if "extra_headers" in settings:
+        raise SetupError("model_settings takes no extra_headers, which hold keys; use api_key_env")
+    for name in settings.keys() - known:
+        # A provider's own settings begin with its name, and are too many to know here.
+        if "_" not in name or difflib.get_close_matches(name.lower(), known, cutoff=0.85):
+            raise SetupError(f"model_settings has no {name!r}; {suggestion(name, known)}")
+    for name, kind in get_type_hints(ModelSettings).items():
+        if kind in (int, float) and type(settings.get(name, 0)) not in (int, kind):
+            raise SetupError(f"model_settings needs a number for {name}, with no quotes")
+
+
+def _beside(folder: Path, path: str) -> Path:
+    return folder / os.path.expanduser(path)  # noqa: PTH111 (never raises)
+
+
+def _value_of(given: str | dict[str, str]) -> str:
+    if isinstance(given, str):
+        return given
+    if (name := given["from_env"]) not in os.environ:
+        raise SetupError(f"env needs the variable {name}, which is not set; export it")
+    return os.environ[name]
+
+
+def _instructions(path: Path) -> str:
+    try:
+        return decoded(path.read_bytes()).replace("\r\n", "\n")
+    except UnicodeError:
+        raise SetupError("instructions_file is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError):
+        fix = "give a file's path, from the team file's folder"
+        raise SetupError(f"instructions_file {str(path)!r} cannot be read; {fix}") from None
+
+
+def _key_named_in(error: BusError, table: dict[str, Any]) -> list[str]:
+    """The agents check their own options, which have the names of the keys."""
+    if error.code == "invalid_name":
+        return []
+    return [word for word in re.findall(r"\w+", error.message) if word in table][:1]
