@@ -1,0 +1,185 @@
+"""The bus as one of pydantic-ai's durable engines: each unit of a run is a step of the task."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from pydantic_ai import AbstractToolset, FunctionToolset, ModelResponse, RunContext, ToolCallPart
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler, WrapperAgent
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    BoundDurableOperation,
+    DurabilityEngineSpec,
+    DurableOperation,
+    DurableOperationId,
+    EventStreamHandlerId,
+    JournalCallableOperationBackend,
+    ModelRequestId,
+    RoleBasedOperationConfig,
+    ToolsetCallToolId,
+)
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.toolsets import DynamicToolset
+
+from bus_agents.llm.journal import Journal
+from bus_agents.llm.requests import request_patiently, secrets_of
+
+Params, Wire, Result = TypeVar("Params"), TypeVar("Wire"), TypeVar("Result")
+_NAME = "bus"
+
+
+class BusDurability(BaseDurabilityCapability[Any]):
+    """Give it to a run, which leaves the agent as it was, or to an agent as it is built."""
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="Agent Bus",
+        durable_unit_noun="step",
+        durable_container_noun="task",
+        codec=JSON_CODEC,
+        toolset_lifecycles={
+            "function": "enter-always",
+            "mcp": "enter-in-durable-unit",
+            "dynamic": "enter-never",
+        },
+    )
+
+    def __init__(
+        self,
+        journal: Callable[[], Journal],
+        *,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[Any] | None = None,
+        toolsets: Sequence[AbstractToolset[Any]] = (),
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=event_stream_handler, name=_NAME)
+        self._journal = journal
+        self._run_toolsets = toolsets
+
+    @property
+    def in_durable_context(self) -> bool:
+        return True
+
+    def get_durable_operation_backend(self) -> "_Steps":
+        return _Steps(self._journal)
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        return super().for_agent(_WithToolsets(agent, self._run_toolsets))
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        """Records every tool of the run.
+
+        The base class knows only toolsets that the agent was built with and that have ids, as
+        other engines must. Steps need no registering, so bind again to what this run really has.
+        """
+        if self._run_toolsets:
+            return super().get_wrapper_toolset(toolset)
+        assert self.agent is not None, "a run binds its capabilities first"
+        named = _with_ids(toolset)
+        bound = BusDurability(self._journal, toolsets=[named]).for_agent(self.agent)
+        return bound.get_wrapper_toolset(named)
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._journal().round += 1
+        return await super().before_model_request(ctx, request_context)
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: Any,
+        args: Any,
+        handler: Callable[[Any], Awaitable[dict[str, Any]]],
+    ) -> dict[str, Any]:
+        journal = self._journal()
+        with journal.at(journal.place_of(ctx, call)):
+            return await handler(args)
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, **rest: Any
+    ) -> Any:
+        journal = self._journal()
+        with journal.at(journal.place_of(ctx, call)):
+            return await super().wrap_tool_execute(ctx, call=call, **rest)
+
+    async def durable_sleep(self, seconds: float) -> None:
+        if seconds > 0:
+            await self._journal().task.sleep(seconds)
+
+
+class _WithToolsets(WrapperAgent[Any, Any]):
+    def __init__(self, agent: AbstractAgent[Any, Any], toolsets: Sequence[AbstractToolset[Any]]):
+        super().__init__(agent)
+        self._shown = toolsets
+
+    @property
+    def toolsets(self) -> Sequence[AbstractToolset[Any]]:
+        return self._shown
+
+
+def _with_ids(toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+    """Any leaf that the base class would refuse or pass over goes inside one that it records."""
+    count = 0
+
+    def named(leaf: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        nonlocal count
+        if leaf.id and isinstance(leaf, FunctionToolset | DynamicToolset):
+            return leaf
+        count += 1
+        return DynamicToolset(lambda _: leaf, per_run_step=False, id=leaf.id or f"toolset-{count}")
+
+    return toolset.visit_and_replace(named)
+
+
+class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
+    def __init__(self, journal: Callable[[], Journal]) -> None:
+        config = RoleBasedOperationConfig[dict[str, Any]](
+            model={}, event={}, capability={}, tool={}
+        )
+        super().__init__(agent_name=_NAME, config=config)
+        self._journal = journal
+
+    def bind(
+        self, operation: DurableOperation[Params, Wire, Result]
+    ) -> BoundDurableOperation[Params, Wire, Result]:
+        if operation.config_role != "model":
+            return super().bind(operation)
+
+        async def call_model(params: Params) -> Result:
+            journal, ctx = self._journal(), getattr(params, "run_context", None)
+            result = await request_patiently(
+                lambda: operation.handler(params),
+                journal.model_retry,
+                deadline=journal.task.deadline.timestamp(),
+                secrets=lambda: secrets_of(ctx and ctx.model),
+                report=journal.task.progress,
+            )
+            if isinstance(response := getattr(result, "response", result), ModelResponse):
+                await journal.task.report_usage(response.usage.total_tokens)
+            return result
+
+        return super().bind(replace(operation, handler=call_model))
+
+    async def execute(
+        self,
+        *,
+        operation_id: DurableOperationId,
+        name: str,
+        body: Callable[[], Awaitable[object]],
+        cache_key: tuple[object, ...],
+        config: dict[str, Any],
+    ) -> object:
+        match operation_id:
+            case EventStreamHandlerId():  # It only reports progress, which a replay never repeats.
+                return await body()
+            case ModelRequestId():
+                kind = "model"
+            case ToolsetCallToolId():
+                kind = "tool"
+            case _:
+                kind = name.removeprefix(f"{_NAME}__")
+        return await self._journal().record(kind, body)

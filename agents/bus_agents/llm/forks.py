@@ -1,0 +1,85 @@
+"""What a role child or a fork starts from. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_ai import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    ToolReturnPart,
+)
+
+from bus import Refused, Task
+
+_KEYS = ("role", "conversation")
+_NOT_HERE = (
+    "The conversation was forked here, and you are the fork. The original gets this call's "
+    "result. Do only what the next message asks."
+)
+# The rest is about the parent's run, and differs from one replay to the next.
+_STABLE = ("kind", "parts", "model_name", "provider_name", "provider_url")
+
+
+class Role(BaseModel):
+    id: str
+    base_prompt: str
+    tools: list[str]
+
+
+@dataclass(frozen=True)
+class Seed:
+    role: Role | None = None
+    messages: Sequence[ModelMessage] = ()
+
+
+def seed_of(task: Task) -> Seed:
+    """Only a fork's data is trusted: any other caller could write the same keys."""
+    if not task.is_fork:
+        return Seed()
+    data = task.exchanges[0].data if task.exchanges else task.data
+    if not isinstance(data, dict) or not data.keys() & set(_KEYS):
+        if task.exchanges:  # Going on would give a role's child all of its parent's tools.
+            raise Refused("the start of this fork is no longer kept; make a new one", code="fork")
+        return Seed()
+    try:
+        parent = _Conversation.model_validate(data.get("conversation") or {})
+        role = Role.model_validate(data["role"]) if "role" in data else parent.role
+        return Seed(role, ModelMessagesTypeAdapter.validate_python(parent.messages))
+    except ValidationError as error:
+        why = f"the fork's role or conversation is unreadable: {error.errors()[0]['msg']}"
+        raise Refused(why, code="invalid_data") from None
+
+
+def without_seed(data: Any, task: Task) -> Any:
+    if not task.is_fork or not isinstance(data, dict):
+        return data
+    return {key: value for key, value in data.items() if key not in _KEYS} or None
+
+
+def conversation_for_fork(messages: Sequence[ModelMessage], role: Role | None) -> dict[str, Any]:
+    """The conversation up to the reply that forks it, with that reply's calls closed."""
+    last = max(n for n, message in enumerate(messages) if isinstance(message, ModelResponse))
+    reply = messages[last]
+    assert isinstance(reply, ModelResponse)
+    closing = [ToolReturnPart(c.tool_name, _NOT_HERE, c.tool_call_id) for c in reply.tool_calls]
+    whole = [*messages[: last + 1], ModelRequest(closing)]
+    dumped = map(_stable, ModelMessagesTypeAdapter.dump_python(whole, mode="json"))
+    return _Conversation(role=role, messages=list(dumped)).model_dump()
+
+
+class _Conversation(BaseModel):
+    role: Role | None = None
+    messages: list[dict[str, Any]] = []
+
+
+def _stable(message: dict[str, Any]) -> dict[str, Any]:
+    parts = [
+        {key: value for key, value in part.items() if key != "timestamp"}
+        for part in message["parts"]
+        if part["part_kind"] != "system-prompt"  # The fork gets its own.
+    ]
+    return {key: message[key] for key in _STABLE if key in message} | {"parts": parts}

@@ -1,0 +1,52 @@
+"""Names each unit of a run by its place in it, and records it as a step."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from pydantic_ai import ModelResponse, RunContext, ToolCallPart
+
+from bus import Retry, Task
+
+T = TypeVar("T")
+
+
+class Journal:
+    """One for each run of a task's handler. A replay counts its way to the same names."""
+
+    def __init__(self, task: Task, model_retry: Retry) -> None:
+        self.task = task
+        self.model_retry = model_retry
+        self.round = 0
+        self._seen: Counter[str] = Counter()
+        # Tool calls run side by side and end in any order, so each counts within its own place.
+        self._call: ContextVar[str | None] = ContextVar("tool_call", default=None)
+
+    @property
+    def place(self) -> str:
+        """The tool call that is under way here, or else the round."""
+        return self._call.get() or str(self.round)
+
+    def place_of(self, ctx: RunContext[Any], call: ToolCallPart) -> str:
+        """As in "2.1 search": the first call in the model's second reply."""
+        reply = next((m for m in reversed(ctx.messages) if isinstance(m, ModelResponse)), None)
+        made = reply.tool_calls if reply else []
+        numbers = [n for n, other in enumerate(made, 1) if other is call]
+        numbers += [n for n, other in enumerate(made, 1) if other.tool_call_id == call.tool_call_id]
+        return f"{self.place}.{numbers[0] if numbers else 0} {call.tool_name}"
+
+    @contextlib.contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        token = self._call.set(place)
+        try:
+            yield
+        finally:
+            self._call.reset(token)
+
+    async def record(self, kind: str, work: Callable[[], Awaitable[T]]) -> T:
+        name = f"{kind} {self.place}"
+        self._seen[name] += 1
+        again = f" #{self._seen[name]}" if self._seen[name] > 1 else ""
+        return await self.task.step(name + again, work)
