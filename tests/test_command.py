@@ -108,7 +108,8 @@ async def test_a_script_that_cannot_start_says_why(tmp_path):
     (tmp_path / "script").write_text("#!/no/such/interpreter\n")
     (tmp_path / "script").chmod(0o700)
     status, _ = await outcome(["./script"], cwd=tmp_path)
-    assert "cannot start the program" in status.error.message
+    assert status.error.code == "cannot_start"
+    assert "#! line" in status.error.message
 
 
 async def test_the_retry_of_a_failed_run_runs_it_again(tmp_path):

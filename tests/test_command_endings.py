@@ -10,7 +10,7 @@ import pytest
 from bus import DeadlineExceeded, Task, TaskFailed, connect
 from bus_agents.command import command_agent
 from programs.command_agents import stubborn
-from support import PROGRAMS, eventually, forever
+from support import PROGRAMS, eventually, first_report, forever
 
 
 def is_alive(pid):
@@ -68,7 +68,7 @@ def start(rabbitmq, spawn, folder):
 async def is_interrupted(handle):
     with pytest.raises(TaskFailed, match="bus retry") as caught:
         await handle.result()
-    return caught.value.__cause__.code == "interrupted"
+    return caught.value.code == "interrupted"
 
 
 @pytest.mark.parametrize("how", ["cancel", "deadline", "stop"])
@@ -129,6 +129,22 @@ async def test_after_kill_9_the_rerun_waits_for_the_old_group(start, folder):
             folder.let_go()
             assert await handle.result() == "done\n"
     assert folder.log == ["started", "term", "started"]
+
+
+async def test_the_rerun_waits_even_if_the_guard_died_with_the_agent(start, folder):
+    process = await start("again")
+    async with connect() as bus:
+        handle = await bus.delegate("again")
+        await folder.started()
+        guard = folder.guard
+        os.kill(guard, signal.SIGSTOP)
+        process.kill()
+        os.kill(guard, signal.SIGKILL)
+        async with connect(agents=[stubborn("again", folder.path)]):
+            assert "waiting for an earlier run" in await first_report(handle)
+            assert folder.log == ["started"]
+            folder.let_go()
+            assert await handle.result() == "done\n"
 
 
 async def test_without_rerun_a_crash_fails_the_task_until_it_is_retried(start, folder):

@@ -123,7 +123,7 @@ def _words(argv: Sequence[str | os.PathLike[str]]) -> tuple[str, ...]:
     if not (is_list and argv and all(isinstance(word, str | os.PathLike) for word in argv)):
         example = f'["grep", "-r", "--", "{TEXT}"]'
         raise SetupError(f"the command is a list of a program and its arguments, as in {example}")
-    words = tuple(map(os.fspath, argv))
+    words = tuple(os.fspath(word) for word in argv)
     if any("\0" in word for word in words):
         raise SetupError("the command holds a NUL character, which no argument can; remove it")
     return words
