@@ -1,0 +1,254 @@
+"""The bridge as a host program sees it: a folder watched, turns, and reports."""
+
+import asyncio
+import inspect
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
+
+from bus import Bus, SetupError
+from bus_agents.spool.errand import POLL, Errand, Post
+from bus_agents.spool.files import File, Folder, Project
+from bus_agents.spool.intake import Intake
+from bus_agents.spool.records import Record, Records
+from bus_agents.spool.request import Request, Source
+from bus_agents.spool.words import Refusal
+
+log = logging.getLogger("bus")
+Resolver = Callable[[str, str], str | bytes | Awaitable[str | bytes | None] | None]
+
+IN_FLIGHT = 32
+_REMEMBERED = 500  # Those in flight, and finished ones whose request cannot be removed.
+_HEAD_START = 2.0
+_REPORT_PATIENCE = 5.0
+_LONGEST_TIMEOUT = 86_400
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a request ended. `error` is the cause that the sandbox was not told."""
+
+    id: str
+    code: str
+    reason: str
+    subject: str
+    agent: str | None
+    task_id: str | None
+    delivered: bool
+    error: BaseException | None
+
+
+@dataclass
+class _Turn:
+    asked: int = 0
+
+
+class Spool:
+    """Answers the requests in `folder` by asking `to`, for as long as its `async with` lasts.
+
+    root       the project that a `path` is beneath; with none, a `path` is refused
+    allowance  questions a turn; None for any number
+    timeout    seconds for each request
+    resolve    gets "callId" or "attachment" and its value; gives text, bytes, or None if unknown
+    report     gets the Report of each request
+    """
+
+    def __init__(
+        self,
+        bus: Bus,
+        folder: str | os.PathLike[str],
+        to: str,
+        *,
+        root: str | os.PathLike[str] | None = None,
+        allowance: int | None = 8,
+        timeout: float = 60,
+        resolve: Resolver | None = None,
+        report: Callable[[Report], object] | None = None,
+    ) -> None:
+        if not to.strip():
+            raise SetupError("the target is blank; give an agent's name, role:NAME or skill:NAME")
+        if not 0 < timeout <= _LONGEST_TIMEOUT:
+            raise SetupError(f"the timeout is in seconds, above 0 and up to {_LONGEST_TIMEOUT:,}")
+        if allowance is not None and allowance < 0:
+            raise SetupError("the allowance is a number of questions, from 0 up")
+        self._project = None if root is None else Project(root)
+        if self._project and not self._project.path.is_dir():
+            raise SetupError(f"the project root {str(root)!r} is not a folder")
+        place = Folder(folder, self._project)
+        self._post = Post(bus, to, place, Records(place.path), timeout, self._fetch, self._warn)
+        self._intake = Intake(place, patience=timeout)
+        self._allowance, self._resolve, self._report = allowance, resolve, report
+        self._turn: _Turn | None = None
+        self._errands: dict[str, asyncio.Task[None]] = {}
+        self._in_flight: set[str] = set()
+        self._warned: deque[str] = deque(maxlen=100)
+        self._watching: asyncio.Task[None] | None = None
+
+    def open_turn(self) -> None:
+        """Take questions, with a fresh allowance."""
+        self._turn = _Turn()
+
+    def close_turn(self) -> None:
+        """Refuse new questions. Those already asked are still answered."""
+        self._turn = None
+
+    async def __aenter__(self) -> Self:
+        post = self._post
+        if self._watching:
+            raise SetupError("this bridge is already running")
+        try:
+            post.folder.create()
+        except OSError as error:
+            raise SetupError(
+                f"cannot use {str(post.folder.path)!r}: {error.strerror}; "
+                "name a folder that can be written, and not a symlink to one"
+            ) from None
+        records = await post.bus.transact(post.records.load)
+        # The host's functions get threads of their own, so that a stuck one holds up no file.
+        self._threads = ThreadPoolExecutor(2 * IN_FLIGHT, "bus-spool")
+        for record in records:
+            self._start(Errand(post, record, recorded=True))
+        self._watching = asyncio.create_task(self._watch())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Open requests stay on record, and the next start answers them."""
+        tasks = [task for task in (self._watching, *self._errands.values()) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._watching = None
+
+    async def _watch(self) -> None:
+        while True:
+            room = min(IN_FLIGHT - len(self._in_flight), _REMEMBERED - len(self._errands))
+            try:
+                if room > 0:
+                    taken = set(self._errands)
+                    await self._take_all(await asyncio.to_thread(self._intake.take, room, taken))
+            except Exception as error:
+                self._warn("cannot read the folder", error)
+            await asyncio.sleep(POLL)
+
+    async def _take_all(self, ready: list[tuple[File, Request | Refusal]]) -> None:
+        """Tasks open in name order, until one is so slow to open that it would starve the rest."""
+        in_order = True
+        for file, request in ready:
+            opened = self._take(file, request)
+            if in_order and isinstance(request, Request):
+                try:
+                    async with asyncio.timeout(_HEAD_START):
+                        await opened.wait()
+                except TimeoutError:
+                    in_order = False
+
+    def _take(self, file: File, request: Request | Refusal) -> asyncio.Event:
+        errand = Errand(self._post, Record(file, time.time() + self._post.timeout), recorded=False)
+        turn, opened = self._turn, asyncio.Event()
+
+        async def begin() -> None:
+            await errand.clear_way()
+            if isinstance(request, Refusal):
+                await errand.refuse(request)
+            elif turn is None:
+                await errand.refuse(Refusal("no_turn"))
+            elif self._allowance is not None and turn.asked >= self._allowance:
+                await errand.refuse(Refusal("allowance"))
+            else:
+                turn.asked += 1
+                if not await errand.ask(request):
+                    turn.asked -= 1
+            opened.set()
+
+        self._start(errand, begin)
+        return opened
+
+    def _start(self, errand: Errand, begin: Callable[[], Awaitable[None]] | None = None) -> None:
+        id = errand.record.file.id
+
+        async def run() -> None:
+            try:
+                if begin:
+                    await begin()
+                if not errand.record.closed:
+                    await self._tell(errand, delivered=await errand.finish())
+                while not await errand.close():
+                    self._in_flight.discard(id)
+                    await asyncio.sleep(5 * POLL)
+            except Exception as error:
+                self._warn("cannot finish a request", error)
+
+        def end(_: object) -> None:
+            self._in_flight.discard(id)
+            del self._errands[id]
+
+        self._in_flight.add(id)
+        self._errands[id] = asyncio.create_task(run())
+        self._errands[id].add_done_callback(end)
+
+    async def _fetch(self, source: Source) -> bytes:
+        if source.kind == "path" and self._project:
+            return await asyncio.to_thread(self._project.read, source)
+        if source.kind == "path" or self._resolve is None:
+            why = f"this bridge looks up no {source.kind}; put the content in the question"
+            raise Refusal("source", why)
+        try:
+            content = await self._call(self._resolve, source.kind, source.name)
+            if content is not None and not isinstance(content, str | bytes):
+                raise TypeError(f"resolve gave a {type(content).__name__}, not text, bytes or None")
+        except Exception as error:
+            raise Refusal("source", f"{source} could not be looked up") from error
+        if content is None:
+            raise Refusal("source", f"there is no {source}")
+        return content.encode(errors="replace") if isinstance(content, str) else content
+
+    async def _tell(self, errand: Errand, *, delivered: bool) -> None:
+        if self._report is None:
+            return
+        record = errand.record
+        report = Report(
+            id=record.file.id,
+            code=str(record.code),
+            reason=record.reason,
+            subject=record.subject,
+            agent=record.agent,
+            task_id=record.task_id,
+            delivered=delivered,
+            error=errand.error,
+        )
+        try:
+            async with asyncio.timeout(_REPORT_PATIENCE):
+                await self._call(self._report, report)
+        except Exception as error:
+            self._warn("the report callback failed", error)
+
+    async def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        def call() -> Any:
+            try:
+                return function(*arguments)
+            except (SystemExit, StopIteration) as error:  # These would end or hang the loop.
+                raise RuntimeError(f"it raised {error!r}") from error
+
+        if inspect.iscoroutinefunction(function):
+            result = call()
+        else:
+            result = await asyncio.get_running_loop().run_in_executor(self._threads, call)
+        try:
+            return await result if inspect.isawaitable(result) else result
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("it was cancelled") from error
+
+    def _warn(self, what: str, error: BaseException) -> None:
+        """Once for each kind of fault, since the sandbox can repeat one at will."""
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else None
+        if (kind := f"{what}: {cause or type(error).__name__}") not in self._warned:
+            self._warned.append(kind)
+            log.warning("spool %s: %s: %s", self._post.folder.path, what, cause or repr(error))

@@ -1,0 +1,83 @@
+"""The `bus spool` command."""
+
+import asyncio
+import re
+import signal
+from pathlib import Path
+
+import click
+
+from bus import connect
+from bus_agents.spool.bridge import Report, Spool
+
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)\S{0,1024}@")
+
+
+def _print_client(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        click.echo(Path(__file__).with_name("client.py").read_bytes(), nl=False)
+        context.exit()
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path, file_okay=False))
+@click.option("--to", "target", metavar="TARGET", required=True, help="Who is asked.")
+@click.option(
+    "--root",
+    type=click.Path(path_type=Path, exists=True, file_okay=False),
+    help="The project whose files a request may name.  [default: none]",
+)
+@click.option(
+    "--allowance",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Refuse after this many questions.  [default: no limit]",
+)
+@click.option("--timeout", type=float, default=60, show_default=True, help="Seconds for each.")
+@click.option("--as", "caller", metavar="NAME", default="spool", help="The caller's name.")
+@click.option(
+    "--client",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_client,
+    help="Print the sandbox's client, a Python file, and exit.",
+)
+def spool(
+    folder: Path, target: str, root: Path | None, allowance: int | None, timeout: float, caller: str
+) -> None:
+    """Let a sandbox with no network ask through a folder.
+
+    Each DIR/ID.request is put to TARGET (a name, role:NAME or skill:NAME), and gets an ID.answer
+    or an ID.refused. It runs until SIGINT or SIGTERM; the next start answers what was still open.
+    """
+
+    async def serve() -> None:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, task.cancel)
+        async with connect(name=caller) as bus:
+            bridge = Spool(
+                bus, folder, target, root=root, allowance=allowance, timeout=timeout, report=_say
+            )
+            bridge.open_turn()
+            async with bridge:
+                click.echo(f"ready: requests in {str(folder)!r} go to {target!r}", err=True)
+                await asyncio.Event().wait()
+
+    try:
+        asyncio.run(serve())
+    except asyncio.CancelledError:
+        click.echo("stopped", err=True)
+
+
+def _say(report: Report) -> None:
+    how = f"answered by {report.agent}" if report.code == "answered" else "refused"
+    line = f"{report.id!r} {how}" + (f": {report.reason}" if report.reason else "")
+    if not report.delivered:
+        line += "; no reply was written"
+    if report.error:
+        cause = _URL_PASSWORD.sub(r"\1***@", str(report.error))[:500]
+        line += f" ({cause or type(report.error).__name__!r})"
+    click.echo(line, err=True)
