@@ -191,7 +191,7 @@ async def test_a_task_past_its_deadline_opens_anew_and_only_once(any_broker):
             opened.add((await replay_all(team, 1))[0].task_id)
     (new_id,) = opened
     async with connect(agents=[agent_with("worker", work), single], name="elsewhere") as team:
-        assert await (await team.handle(new_id)).result() == ["hi", [1]]
+        assert await (await team.handle(new_id, operator=True)).result() == ["hi", [1]]
     (task,) = ran
     assert str(task.id) == new_id != str(old.id)
 

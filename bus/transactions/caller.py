@@ -102,11 +102,11 @@ def send_again(tx: Tx, row: CallRow, ticket: str | None = None) -> bool:
         if row.admitted:
             if (unbound := _without_ended_predecessor(tx, message)) is not message:
                 message, body = unbound, unbound.to_json()
+            signals = map(stored, tx.store.memos(row.id).values())
+            for signal in sorted(signals, key=lambda signal: signal.timestamp):
+                # Ahead of the request in its own queue, so that a paused task does not start.
+                tx.post(signal, tx.seat.topology.address(row.agent, "tasks"))
             _send_request(tx, row, message, body, ticket)
-            for signal in sorted(
-                map(stored, tx.store.memos(row.id).values()), key=lambda m: m.timestamp
-            ):
-                tx.post(signal, tx.seat.topology.address(row.agent, "mail"))
             return True
         _ask_keeper(tx, row, message)
     return False
