@@ -70,7 +70,7 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> Address
 def run(
     sources: tuple[str, ...], take_over: bool, http: Address | None, log_format: str, log_level: str
 ) -> None:
-    """Serve the agents of Python files or modules.
+    """Serve the agents of Python files, modules or TOML team files.
 
     SIGTERM or Ctrl-C lets running work finish first. A second one stops at once.
     """
