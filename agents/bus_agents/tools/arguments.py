@@ -39,7 +39,8 @@ def schema_of(model: type[Arguments], without: Collection[str]) -> Json:
     """With no references, unions or titles: many servers refuse those, and they cost tokens."""
     schema = model.model_json_schema()
     flat = _flat(schema, schema.get("$defs", {}))
-    flat["properties"] = {k: v for k, v in flat["properties"].items() if k not in without}
+    own_first = sorted(flat["properties"], key=lambda name: name not in model.__annotations__)
+    flat["properties"] = {n: flat["properties"][n] for n in own_first if n not in without}
     return flat
 
 
@@ -58,11 +59,10 @@ def parse(model: type[A], arguments: object) -> A:
 
 def _as_object(arguments: object) -> Json:
     try:
-        is_text = isinstance(arguments, str)
-        body = str(arguments).strip().encode() or b"{}" if is_text else orjson.dumps(arguments)
+        body = arguments.encode() if isinstance(arguments, str) else orjson.dumps(arguments)
         if len(body) > MAX_BYTES:
             raise ToolError("INVALID_ARGUMENTS", f"the arguments exceed {MAX_BYTES:,} bytes")
-        value = orjson.loads(body)
+        value = orjson.loads(body.strip() or b"{}")
         orjson.dumps(value)  # It reads deeper nesting than it can write.
     except (ValueError, TypeError) as error:
         raise ToolError("INVALID_ARGUMENTS", f"the arguments are not valid JSON: {error}") from None

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from hashlib import sha256
@@ -10,7 +11,17 @@ from weakref import WeakKeyDictionary
 
 import orjson
 
-from bus import AgentInfo, Bus, Handle, InvalidMessage, NoRoute, Route, Task, Transaction
+from bus import (
+    AgentInfo,
+    Bus,
+    Handle,
+    InvalidMessage,
+    NoRoute,
+    Route,
+    Task,
+    Transaction,
+    UnknownTask,
+)
 from bus_agents.tools.results import ToolError, clip
 
 Write = Callable[[Transaction], object]
@@ -74,9 +85,12 @@ class Caller:
 
     async def handle(self, task_id: str) -> Handle:
         task_id = task_id.strip().lower()
-        if self._is_operator and not await self.bus.transact(lambda db: db.get(_note(task_id))):
-            raise ToolError("NOT_FOUND", "you opened no task with that id")
-        return await self.source.handle(task_id)
+        if not self._is_operator or await self.bus.transact(lambda db: db.get(_note(task_id))):
+            with suppress(UnknownTask):
+                handle = await self.source.handle(task_id)
+                if (await handle.status()).caller == self.bus.name:  # It finds owners' tasks too.
+                    return handle
+        raise ToolError("NOT_FOUND", "you delegated no task with that id, or it is no longer kept")
 
     def _noting(self, write: Write | None) -> Write | None:
         def write_and_note(db: Transaction) -> None:

@@ -70,7 +70,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def success(tool: str, output: Json) -> Result:
-    about = {name: output[name] for name in ("task_id", "agent", "relay_id") if name in output}
+    about: Json = {key: output[key] for key in ("task_id", "agent", "relay_id") if key in output}
     return Result(output=output, success=True, metadata={"tool": tool, **about})
 
 

@@ -50,8 +50,9 @@ def outcome_view(status: Status, *, in_task: bool) -> Json:
     if error := status.error:
         said = f"task {status.id} is {status.state.value}. {status.agent} reports ({_NOTICE}): "
         about = {"task_id": status.id, "agent": status.agent, "state": status.state.value}
-        code = clip(error.code, 60).upper()
-        raise ToolError(code, said + quoted(why(status, 900)), about=about)
+        # An agent picks its own error code, so that too is quoted as its words.
+        reason = quoted(f"{clip(error.code, 60)}: {why(status, 800)}")
+        raise ToolError(f"TASK_{status.state.name}", said + reason, about=about)
     if status.done:
         return task_view(status)
     advice = "It goes on; do not send it again. Get its answer with read_task."
