@@ -114,5 +114,5 @@ def _approvals(
         why = f"approve names {min(unknown)!r}, which is not one of its tools"
         if len(listed) == len(toolsets):
             raise SetupError(f"{why}: {', '.join(sorted(known)) or 'it has none'}")
-        logging.getLogger("bus").info("%s, unless a toolset gives it at run time", why)
+        logging.getLogger("bus").warning("%s, unless a toolset gives it at run time", why)
     return frozenset(wanted)

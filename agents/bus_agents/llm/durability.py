@@ -1,5 +1,6 @@
 """The bus as one of pydantic-ai's durable engines: each unit of a run is a step of the task."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -26,7 +27,9 @@ from pydantic_ai.toolsets import DynamicToolset
 from bus_agents.llm.journal import Journal
 from bus_agents.llm.requests import request_patiently, secrets_of
 
-Params, Wire, Result = TypeVar("Params"), TypeVar("Wire"), TypeVar("Result")
+Params = TypeVar("Params")
+Wire = TypeVar("Wire")
+Result = TypeVar("Result")
 _NAME = "bus"
 
 
@@ -84,7 +87,26 @@ class BusDurability(BaseDurabilityCapability[Any]):
         self, ctx: RunContext[Any], request_context: ModelRequestContext
     ) -> ModelRequestContext:
         self._journal().round += 1
-        return await super().before_model_request(ctx, request_context)
+        return await super().before_model_request(ctx, self._registered(request_context))
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        return await super().prepare_model_request(ctx, self._registered(request_context))
+
+    async def wrap_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
+    ) -> ModelResponse:
+        request_context = self._registered(request_context)
+        return await super().wrap_model_request(
+            ctx, request_context=request_context, handler=handler
+        )
+
+    def _registered(self, request: ModelRequestContext) -> ModelRequestContext:
+        """A step runs in this process, so it can use any model that a capability switches to."""
+        if request.model_id is None:
+            self.register_model(f"instance-{id(request.model)}", request.model)
+        return request
 
     async def wrap_tool_validate(
         self,
@@ -182,4 +204,16 @@ class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
                 kind = "tool"
             case _:
                 kind = name.removeprefix(f"{_NAME}__")
-        return await self._journal().record(kind, body)
+
+        async def unit() -> Any:
+            return _storable(await body())
+
+        return await self._journal().record(kind, unit)
+
+
+def _storable(payload: object) -> Any:
+    """NaN, huge integers and half characters, which the ledger's JSON refuses, become text."""
+    text = json.dumps(payload, ensure_ascii=False).encode(errors="replace")
+    return json.loads(
+        text, parse_constant=str, parse_int=lambda n: int(n) if abs(int(n)) < 2**63 else n
+    )

@@ -8,6 +8,7 @@ from pydantic_ai import (
     ModelMessage,
     ModelRequest,
     ModelRequestNode,
+    ModelResponse,
     RunContext,
     SystemPromptPart,
     ToolCallPart,
@@ -64,6 +65,16 @@ class Rounds(AbstractCapability[Any]):
                 native_tools=[],
             )
         return request_context
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        """Some servers give all of a reply's calls one id, which would end the run."""
+        calls = response.tool_calls
+        if len({call.tool_call_id for call in calls}) < len(calls):
+            for number, call in enumerate(calls, 1):
+                call.tool_call_id = f"call_{self.journal.round}_{number}"
+        return response
 
     async def before_tool_execute(
         self,

@@ -18,6 +18,7 @@ from bus_agents.llm.journal import Journal
 from bus_agents.llm.progress import Narrator
 from bus_agents.llm.rounds import Rounds
 from bus_agents.llm.routes import Routes
+from bus_agents.llm.team import Team
 from bus_agents.tools import Offspring, Toolbox
 
 _ROUTED = "routed"
@@ -57,7 +58,8 @@ class Worker:
         earlier = [(e, forks.without_seed(e.data, task)) for e in task.exchanges]
         history = [*seed.messages, *wording.history_of(earlier)]
         prompt = wording.prompt_for(task, forks.without_seed(task.data, task))
-        toolsets, deps = [*self.toolsets, *self._team(task, rounds)], await self._deps(task)
+        around = [*own_prompt, *self._team(task, rounds), Approvals(journal, self.approve), rounds]
+        deps = await self._deps(task)
         while True:
             result = await self.brain.run(
                 prompt,
@@ -68,8 +70,8 @@ class Worker:
                 # The provider's client must not retry too: the step does, within the deadline.
                 model_settings=self.model_settings | route_settings | {"max_retries": 0},
                 usage_limits=UsageLimits(request_limit=None),
-                toolsets=toolsets,
-                capabilities=[*own_prompt, Approvals(journal, self.approve), rounds, durability],
+                toolsets=self.toolsets,
+                capabilities=[*around, durability],
                 run_id=f"{task.id}-{rounds.extra_rounds}",
                 conversation_id=task.conversation,
                 infer_name=False,
@@ -83,7 +85,7 @@ class Worker:
         deps = self.deps(task) if inspect.isroutine(self.deps) else self.deps
         return await deps if inspect.iscoroutine(deps) else deps
 
-    def _team(self, task: Task, rounds: Rounds) -> list[AbstractToolset[Any]]:
+    def _team(self, task: Task, rounds: Rounds) -> list[Team]:
         if not self.team_tools:
             return []
         offspring = Offspring(
@@ -91,4 +93,4 @@ class Worker:
             conversation=lambda: forks.conversation_for_fork(rounds.messages, rounds.role),
             route=task.route,
         )
-        return [Toolbox(task, only=self.team_tools, offspring=offspring).for_pydantic_ai()]
+        return [Team(Toolbox(task, only=self.team_tools, offspring=offspring).for_pydantic_ai())]
