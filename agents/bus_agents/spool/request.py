@@ -45,8 +45,10 @@ def parse(content: bytes) -> Request:
         raise _unreadable("is larger than 1 MiB")
     try:
         fields = json.loads(content, strict=False, object_pairs_hook=_without_repeats)
-    except (ValueError, RecursionError):
-        raise Unfinished("unreadable", f"the request is not valid JSON; {_EXAMPLE}") from None
+    except (ValueError, RecursionError) as error:
+        where = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
+        why = f"the request is not valid JSON in UTF-8{where}; {_EXAMPLE}"
+        raise Unfinished("unreadable", why) from None
     if not isinstance(fields, dict):
         raise _unreadable("is not a JSON object")
     # Other keys are ignored, but a misspelled source would get an answer about nothing.
