@@ -95,6 +95,16 @@ async def test_a_question_is_shown(box, bus):
     assert await handle.result() == "b"
 
 
+async def test_a_task_waits_through_its_childs_question(team):
+    async def lead(task):
+        return await works(Toolbox(task), "delegate", agent="asker", message="x")
+
+    async with connect(agents=[agent_with("lead", lead), *team.agents]) as bus:
+        handle = await bus.delegate("lead")
+        await handle.answer((await handle.wait()).prompts[0].id, "b")
+        assert (await handle.result())["answer"]["words"] == "b"
+
+
 async def test_a_failure_is_an_error_that_names_its_task(box):
     result = await box.call("delegate", {"agent": "broken", "message": "no disk"})
     assert result["output"]["error"]["code"] == "TASK_FAILED"

@@ -18,6 +18,7 @@ from bus import (
     InvalidMessage,
     NoRoute,
     Route,
+    Status,
     Task,
     Transaction,
     UnknownTask,
@@ -82,6 +83,16 @@ class Caller:
 
     async def follow_up(self, handle: Handle, text: str) -> Handle:
         return await handle.follow_up(text, key=self.key, write=self._noting(None))
+
+    async def wait(self, handle: Handle, seconds: float) -> Status:
+        """A child's question is for the person: a model would only poll it, at a price."""
+        status = await handle.wait(seconds)
+        while self.task and seconds and status.prompts:
+            async for _ in handle.updates():
+                if not (await handle.status()).prompts:
+                    break
+            status = await handle.wait(seconds)
+        return status
 
     async def handle(self, task_id: str) -> Handle:
         task_id = task_id.strip().lower()

@@ -64,7 +64,7 @@ async def delegate(caller: Caller, call: Delegate) -> Json:
         handle = await _fork(caller, call.message, asked)
     else:
         raise missing_fields(["agent"])
-    return outcome_view(await handle.wait(call.patience), in_task=caller.task is not None)
+    return outcome_view(await caller.wait(handle, call.patience), in_task=caller.task is not None)
 
 
 async def _role_child(caller: Caller, text: str, role: Role, asked: Json) -> Handle:

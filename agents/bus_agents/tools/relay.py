@@ -84,7 +84,7 @@ async def _handoff(caller: Caller, slot: Slot, call: RelayAutochat) -> tuple[Rel
     earlier = relay.legs[: relay.legs.index(own)] if own else relay.legs
     if not earlier:
         return await _open_leg(caller, slot, call, text)
-    before = await (await caller.handle(earlier[-1].task_id)).wait(WAIT)
+    before = await caller.wait(await caller.handle(earlier[-1].task_id), WAIT)
     if not before.done:
         raise ToolError(
             "PREVIOUS_TASK_OPEN",

@@ -49,18 +49,18 @@ async def list_agents(caller: Caller, _: ListAgents) -> Json:
 
 async def read_task(caller: Caller, call: ReadTask) -> Json:
     handle = await caller.handle(call.task_id)
-    return task_view(await handle.wait(call.wait_seconds), offset=call.offset)
+    return task_view(await caller.wait(handle, call.wait_seconds), offset=call.offset)
 
 
 async def message_agent(caller: Caller, call: MessageAgent) -> Json:
     handle, in_task = await caller.handle(call.task_id), caller.task is not None
     if call.mode != "follow_up" and await _steered(caller, handle, call):
-        status = await handle.wait(call.patience)
+        status = await caller.wait(handle, call.patience)
         # It may take the text, and then end without a look at it.
         if call.mode == "steer" or not status.unread or status.stopped_by:
             return {"sent_as": "steer"} | outcome_view(status, in_task=in_task)
     following = await caller.follow_up(handle, call.message)
-    status = await following.wait(call.patience)
+    status = await caller.wait(following, call.patience)
     return {"sent_as": "follow_up"} | outcome_view(status, in_task=in_task)
 
 
