@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import pydantic_ai
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import FunctionToolset, RunContext
+from pydantic_ai import FunctionToolset, ModelRetry, RunContext
 from pydantic_ai.capabilities import ModelFallback
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from bus import Refused, Route, connect
+from bus import Refused, Route, SetupError, connect
+from bus.transactions import conversations
 from bus_agents.llm import llm_agent
 from bus_agents.llm.models import Endpoint
 from bus_agents.llm.routes import Routes
@@ -242,3 +243,50 @@ async def test_an_existing_agent_keeps_its_fallback(as_capability):
             error = (await (await bus.delegate("a", "go")).wait()).error
     assert error is not None
     assert "own-secret" not in "".join(traceback.format_exception(error))
+
+
+async def test_a_retry_keeps_what_a_fallback_answered_and_what_its_tools_did():
+    sent = []
+
+    async def send(to: str) -> str:
+        sent.append(to)
+        if to == "nobody":
+            raise ModelRetry("who?")
+        return f"sent to {to}"
+
+    sends = calls(("send", {"to": "ann"}), ("send", {"to": "nobody"}))
+    with ModelServer(*[fails(503)] * 3, sends, *[fails(400)] * 4, says("done")) as server:
+        spare = ModelFallback(model_at(server, "spare"))
+        brain = pydantic_ai.Agent(model_at(server, "first"), tools=[send], capabilities=[spare])
+        async with connect("memory://", agents=[llm_agent("a", brain, model_retry=QUICK)]) as bus:
+            handle = await bus.delegate("a", "go")
+            for _ in range(2):
+                assert (await handle.wait()).state == "failed"
+                handle = await handle.retry()
+            assert await handle.result() == "done"
+    assert sorted(sent) == ["ann", "nobody"]
+    later = [(request.body["model"], request.round) for request in server.requests[4:]]
+    assert later == [("first", 1), ("spare", 1), ("first", 1), ("spare", 1), ("first", 1)]
+    assert server.requests[-1].tool_results[0] == "sent to ann"
+
+
+async def test_a_role_whose_start_is_lost_is_refused_rather_than_given_every_tool(monkeypatch):
+    def follow_up(request):
+        child = last_result(request)["output"]["task_id"]
+        return calls(("message_agent", {"task_id": child, "message": "again"}))
+
+    monkeypatch.setattr(conversations, "MAX_EXCHANGE_BYTES", 0)
+    script = calls(("delegate", {"role": CRITIC, "message": "review"})), says("flawed"), follow_up
+    async with scripted(*script, then=says("ok"), tools=[add], team_tools=True) as (bus, server):
+        await bus.ask("model", "go")
+    assert not [request for request in server.requests if "again" in request.said_by("user")]
+    assert "no longer kept" in last_result(server.requests[-1])["output"]["error"]["message"]
+
+
+def test_two_tools_of_one_name_are_refused_at_the_start():
+    async def delegate() -> None: ...
+
+    with pytest.raises(SetupError, match=r"named 'delegate'.*team_tools"):
+        llm_agent("a", "test", tools=[delegate], team_tools=True)
+    with pytest.raises(SetupError, match="named 'add'; rename one"):
+        llm_agent("a", pydantic_ai.Agent("test", tools=[add]), tools=[add])

@@ -71,6 +71,7 @@ def llm_agent(
         raise SetupError(f"tools takes a list of functions or pydantic-ai Tools: {error}") from None
     toolsets = [toolset] if tools else []
     team = _team_tools(team_tools)
+    _check_distinct([*brain.toolsets, *toolsets], team)
     worker = Worker(
         brain=brain,
         routes=Routes(brain.model, endpoint, allow or {}),
@@ -102,6 +103,19 @@ def _team_tools(wanted: bool | Collection[str]) -> frozenset[str]:
     if unknown := _names(wanted, "team_tools") - known:
         raise SetupError(f"team_tools has no {min(unknown)!r}; use {', '.join(sorted(known))}")
     return frozenset(wanted)
+
+
+def _check_distinct(toolsets: Sequence[AbstractToolset[Any]], team: frozenset[str]) -> None:
+    """Or else the agent would start, and fail every task."""
+    taken = set(team)
+    for toolset in toolsets:
+        if isinstance(toolset, FunctionToolset):
+            if twice := taken.intersection(toolset.tools):
+                fix = (
+                    "rename yours, or leave it out of team_tools" if twice <= team else "rename one"
+                )
+                raise SetupError(f"two tools are named {min(twice)!r}; {fix}")
+            taken.update(toolset.tools)
 
 
 def _approvals(

@@ -195,19 +195,18 @@ class _Steps(JournalCallableOperationBackend[dict[str, Any]]):
         cache_key: tuple[object, ...],
         config: dict[str, Any],
     ) -> object:
+        async def unit() -> Any:
+            return _storable(await body())
+
         match operation_id:
             case EventStreamHandlerId():  # It only reports progress, which a replay never repeats.
                 return await body()
             case ModelRequestId():
-                kind = "model"
+                return await self._journal().record_model_call(unit)
             case ToolsetCallToolId():
                 kind = "tool"
             case _:
                 kind = name.removeprefix(f"{_NAME}__")
-
-        async def unit() -> Any:
-            return _storable(await body())
-
         return await self._journal().record(kind, unit)
 
 

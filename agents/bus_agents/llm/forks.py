@@ -42,7 +42,8 @@ def seed_of(task: Task) -> Seed:
         return Seed()
     data = task.exchanges[0].data if task.exchanges else task.data
     if not isinstance(data, dict) or not data.keys() & set(_KEYS):
-        if task.exchanges:  # Going on would give a role's child all of its parent's tools.
+        # Going on with a follow-up would give a role's child all of its parent's tools.
+        if task.exchanges or task.conversation != task.id:
             raise Refused("the start of this fork is no longer kept; make a new one", code="fork")
         return Seed()
     try:

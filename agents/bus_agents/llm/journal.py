@@ -7,10 +7,13 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from pydantic_ai import ModelResponse, RunContext, ToolCallPart
+from pydantic_ai.exceptions import ModelAPIError
 
 from bus import Retry, Task
+from bus_agents.llm.requests import describe_failure, failure_from
 
 T = TypeVar("T")
+_FAILED_IN = "failed in task"
 
 
 class Journal:
@@ -46,7 +49,35 @@ class Journal:
             self._call.reset(token)
 
     async def record(self, kind: str, work: Callable[[], Awaitable[T]]) -> T:
+        return await self.task.step(self._next_name(kind), work)
+
+    async def record_model_call(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """A provider's failure is kept as a value, since a fallback may answer in its place.
+
+        A retry of the task repeats failed steps. It would pay for a second reply, and then give
+        that one the first reply's tool results. So it passes over the failures that it inherits.
+        """
+
+        async def outcome() -> Any:
+            try:
+                return await call()
+            except ModelAPIError as error:
+                return {_FAILED_IN: self.task.id, "error": describe_failure(error)}
+
+        while True:
+            name = self._next_name("model")
+            recorded = await self.task.step(name, outcome)
+            if not (isinstance(recorded, dict) and _FAILED_IN in recorded):
+                return recorded
+            if recorded[_FAILED_IN] == self.task.id:
+                break
+
+        async def fail() -> None:  # So that operators see a failed step.
+            raise failure_from(recorded["error"])
+
+        return await self.task.step(f"{name} failed", fail)
+
+    def _next_name(self, kind: str) -> str:
         name = f"{kind} {self.place}"
         self._seen[name] += 1
-        again = f" #{self._seen[name]}" if self._seen[name] > 1 else ""
-        return await self.task.step(name + again, work)
+        return name + (f" #{self._seen[name]}" if self._seen[name] > 1 else "")

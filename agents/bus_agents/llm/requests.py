@@ -79,9 +79,19 @@ async def request_patiently(
             reraise=True,
         )(attempt)
     except (ModelAPIError, FallbackExceptionGroup) as error:
-        kind = next((kind for kind in _KINDS if isinstance(error, kind)), ModelAPIError)
-        failure = kind(getattr(error, "model_name", "fallback"), _words(error, secrets()) + ending)
+        model = getattr(error, "model_name", "fallback")
+        failure = _kind_of(error)(model, _words(error, secrets()) + ending)
     raise failure  # Out here, so that the provider's own error is not chained to it.
+
+
+def describe_failure(error: ModelAPIError) -> dict[str, str]:
+    message = error.message.encode(errors="replace").decode()
+    return {"kind": _kind_of(error).__name__, "model": error.model_name, "message": message}
+
+
+def failure_from(described: dict[str, str]) -> ModelAPIError:
+    kind = next((kind for kind in _KINDS if kind.__name__ == described["kind"]), ModelAPIError)
+    return kind(described["model"], described["message"])
 
 
 def secrets_of(model: object) -> list[str]:
@@ -92,6 +102,10 @@ def secrets_of(model: object) -> list[str]:
     for inner in [*getattr(model, "models", ()), *filter(None, [getattr(model, "wrapped", None)])]:
         found += secrets_of(inner)
     return [text for text in found if isinstance(text, str) and len(text) >= _SHORTEST_SECRET]
+
+
+def _kind_of(error: BaseException) -> type[ModelAPIError]:
+    return next((kind for kind in _KINDS if isinstance(error, kind)), ModelAPIError)
 
 
 def _error_of(state: tenacity.RetryCallState) -> BaseException:
