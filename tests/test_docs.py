@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from bus import AgentMessage
 from bus.wire.cards import Card
 from bus.wire.topology import Topology
+from bus_agents.teamfile import load_team
 
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
@@ -59,6 +61,13 @@ async def test_the_readmes_team_answers_the_command_and_the_program(
         assert (await caller.exit_code(), caller.stdout) == (0, "Read a paper on queues.\n")
     team.signal(signal.SIGINT)
     assert await team.exit_code() == 0
+
+
+def test_the_readmes_team_file_loads(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "never sent")
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
+    (file := tmp_path / "agents.toml").write_text(*blocks(README, "toml"))
+    assert [agent.name for agent in load_team(file)] == ["tester", "lead"]
 
 
 def test_the_protocols_samples_are_valid():
