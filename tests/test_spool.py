@@ -335,3 +335,36 @@ async def test_a_report_callback_that_raises_stops_nothing(box, error, caplog):
 async def test_bad_settings_are_named(box, options):
     with pytest.raises(SetupError, match=next(iter(options))):
         Spool(box.bus, box.folder, "reader", **options)
+
+
+async def test_a_folder_has_one_bridge(box, tmp_path):
+    (tmp_path / "alias").symlink_to(box.folder.parent)
+    second = Spool(box.bus, tmp_path / "alias" / "spool", "reader")
+    async with box.bridge():
+        shutil.rmtree(box.folder)
+        for _ in range(2):
+            with pytest.raises(SetupError, match="another bridge"):
+                await second.__aenter__()
+        await box.ask("once")
+    async with second:
+        box.put("later", {})
+        await eventually(lambda: "later.refused" in box.names())
+    assert len(box.tasks) == 1
+
+
+async def test_a_request_that_looks_like_the_last_one_gets_its_own_reply(box):
+    kept = box.root / "kept"
+    kept.write_text('{"question": "?"}')
+
+    def ask_again(report):
+        box.reports.append(report)
+        if len(box.reports) == 1:
+            os.link(kept, box.folder / "q.request")
+
+    os.link(kept, box.folder / "q.request")
+    async with box.bridge(report=ask_again):
+        await eventually(lambda: len(box.reports) == 2)
+    assert ([report.code for report in box.reports], box.names()) == (
+        ["answered"] * 2,
+        ["q.answer"],
+    )

@@ -1,6 +1,7 @@
 """The bridge as a host program sees it: a folder watched, turns, and reports."""
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import os
@@ -15,6 +16,7 @@ from bus import Bus, SetupError
 from bus_agents.spool.errand import POLL, Errand, Post
 from bus_agents.spool.files import File, Folder, Project
 from bus_agents.spool.intake import Intake
+from bus_agents.spool.lock import only_bridge
 from bus_agents.spool.records import Record, Records
 from bus_agents.spool.request import Request, Source
 from bus_agents.spool.words import Refusal
@@ -108,7 +110,10 @@ class Spool:
                 f"cannot use {str(post.folder.path)!r}: {error.strerror}; "
                 "name a folder that can be written, and not a symlink to one"
             ) from None
-        records = await post.bus.transact(post.records.load)
+        with contextlib.ExitStack() as lock:
+            lock.enter_context(only_bridge(post.folder.path))
+            records = await post.bus.transact(post.records.load)
+            self._lock = lock.pop_all()
         # The host's functions get threads of their own, so that a stuck one holds up no file.
         self._threads = ThreadPoolExecutor(2 * IN_FLIGHT, "bus-spool")
         for record in records:
@@ -121,7 +126,8 @@ class Spool:
         tasks = [task for task in (self._watching, *self._errands.values()) if task]
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        with self._lock:
+            await asyncio.gather(*tasks, return_exceptions=True)
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._watching = None
 

@@ -40,6 +40,7 @@ class Errand:
         self.error: BaseException | None = None
         self._post = post
         self._recorded = recorded
+        self._removed = False
         self._handle: Handle | None = None
 
     async def ask(self, request: Request) -> bool:
@@ -119,11 +120,12 @@ class Errand:
 
     async def _wait(self, handle: Handle, patience: float) -> Status | None:
         """None if a new request takes the ID, since this answer would pass for that one's."""
+        folder = self._post.folder
         waiting = asyncio.ensure_future(handle.wait(patience))
         try:
             while True:
                 done, _ = await asyncio.wait([waiting], timeout=POLL)
-                if await asyncio.to_thread(self._post.folder.is_replaced, self.record.file):
+                if await asyncio.to_thread(folder.is_replaced, self.record.file, self._removed):
                     return None
                 if done:
                     return waiting.result()
@@ -155,7 +157,8 @@ class Errand:
 
     async def _remove_request(self) -> bool:
         try:
-            await asyncio.to_thread(self._post.folder.remove, self.record.file)
+            if not self._removed:  # A later copy can have the same inode, size and mtime.
+                self._removed = await asyncio.to_thread(self._post.folder.remove, self.record.file)
         except OSError as error:
             self._post.warn("cannot remove a request", error)
             return False

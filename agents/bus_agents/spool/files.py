@@ -84,17 +84,20 @@ class Folder:
             content, status = _read(folder, id + _REQUEST)
         return content, _file(id, status)
 
-    def is_replaced(self, file: File) -> bool:
+    def is_replaced(self, file: File, removed: bool) -> bool:
+        """Once it has been removed, even a request with the same stamp is a new one."""
         with contextlib.suppress(OSError), _directory(self.path) as folder:
             present = _request(folder, file.id)
-            return present is not None and present.stamp != file.stamp
+            return present is not None and (removed or present.stamp != file.stamp)
         return False
 
-    def remove(self, file: File) -> None:
-        """Remove that request, but not a newer one of its name."""
+    def remove(self, file: File) -> bool:
+        """Remove that request, but not a newer one of its name. False if it is not there."""
         with contextlib.suppress(FileNotFoundError), _directory(self.path) as folder:
             if (present := _request(folder, file.id)) and present.stamp == file.stamp:
                 os.unlink(file.id + _REQUEST, dir_fd=folder)
+                return True
+        return False
 
     def clear_replies(self, id: str) -> None:
         """Those to an earlier use of the ID would pass for the new one's."""
