@@ -77,6 +77,8 @@ async def test_text_that_is_no_argument_is_refused_before_it_runs(text, cause, t
         ([], {}, "is a list"),
         (["{text}"], {}, "after the program"),
         (["sh", "-c", "echo {text}"], {}, "whole argument"),
+        (["sh", "-c", "{text}"], {}, "as its script"),
+        (["env", "/bin/bash", "-eo", "pipefail", "-lc", "--", "{text}"], {}, "as its script"),
         (["echo", "{text}", "{text}"], {}, "once"),
         (["echo", "{TEXT}"], {}, "lower case"),
         (["ls"], {"cwd": __file__}, "no folder"),
@@ -183,3 +185,9 @@ async def test_the_environment_holds_only_what_the_agent_allows(monkeypatch, tmp
 
     status, _ = await outcome(argv, environment={"MODE": "a\0"}, **options)
     assert (status.state, status.error.code) == ("rejected", "invalid_environment")
+
+
+async def test_a_shell_takes_the_text_as_a_parameter():
+    agent = command_agent("tool", ["sh", "-c", 'printf %s "$1"', "sh", "{text}"])
+    async with connect("memory://", agents=[agent]) as bus:
+        assert await bus.ask("tool", "$(exit 1)") == "$(exit 1)"

@@ -196,3 +196,12 @@ async def test_a_finished_run_is_not_run_again(rabbitmq, folder, monkeypatch, ex
         async with connect(agents=[agent]):
             output = (await handle.wait()).output
     assert (output.exit_code, output.stdout, folder.log) == (exit_code, "out\n", ["started"])
+
+
+async def test_a_child_in_a_group_of_its_own_is_ended_too(memory):
+    script = "timeout 120 sh -c 'echo $$; exec sleep 120'; true"
+    async with connect(agents=[command_agent("tool", ["sh", "-c", script])]) as bus:
+        handle = await bus.delegate("tool", deadline=60)
+        pid = await anext(int(u.text) async for u in handle.updates() if (u.text or "").isdigit())
+        assert (await handle.cancel()).state == "canceled"
+        await eventually(lambda: not is_alive(pid))

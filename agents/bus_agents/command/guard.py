@@ -23,6 +23,24 @@ _DYING = 2  # After SIGKILL. Only a zombie, or a process stuck in the kernel, ou
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+def signal_run(leader: int, number: int) -> bool:
+    """Signals the program's group, and on Linux the other groups of its session. False if none.
+
+    `timeout`, and a shell with job control, put their children in such groups.
+    """
+    groups, reached = {leader}, False
+    with contextlib.suppress(OSError):  # There is no /proc.
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):  # noqa: PTH208
+            with contextlib.suppress(OSError):
+                if os.getsid(pid) == leader:
+                    groups.add(os.getpgid(pid))
+    for group in groups:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+            reached = True
+    return reached
+
+
 class Guard:
     def __init__(self, line: int) -> None:
         self._line = line
@@ -96,11 +114,7 @@ class Guard:
             time.sleep(_POLL)
 
     def _send(self, number: int) -> bool:
-        try:
-            os.killpg(self._group, number)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return True
+        return signal_run(self._group, number)
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

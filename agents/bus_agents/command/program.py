@@ -13,6 +13,10 @@ from bus import Refused, SetupError, Task
 
 TEXT = "{text}"
 _TEXT_ARGUMENT = re.compile(r"(--\w[\w-]*=)?\{text\}")
+# The words before a shell's script: the shell, then only options, with -c among them.
+_SHELL_SCRIPT_NEXT = re.compile(
+    r"[\0/](?:a|ba|da|k|z|c|tc|fi)?sh(?=.*\0-[a-z]*c)(?:\0[-+][a-z]*o\0\w+|\0[-+][\w-]*)+\Z"
+)
 _OUTPUT_BOUNDS = (1000, 4_000_000)  # Two streams of the most still fit a message of 8 MiB.
 _POINTER = 8
 _HEADROOM = 2048  # What POSIX advises leaving free of ARG_MAX.
@@ -138,6 +142,11 @@ def _place_of_text(words: Sequence[str]) -> int | None:
         raise SetupError(
             f'the command takes "{TEXT}" or "--option={TEXT}" once, in lower case, as a whole '
             "argument after the program; leave it out to send the text to stdin"
+        )
+    if _SHELL_SCRIPT_NEXT.search("\0".join(["", *words[: places[0]]])):
+        raise SetupError(
+            "the command gives the text to a shell as its script; pass it as a parameter, as in "
+            f"""["sh", "-c", 'echo "$1"', "sh", "{TEXT}"]"""
         )
     return places[0]
 

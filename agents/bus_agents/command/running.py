@@ -67,8 +67,9 @@ async def _guarded(program: Program, task: Task, out: int, err: int, news: News)
                 if kind == "waiting":
                     news.add("[waiting for an earlier run of this task to end]\n")
         if "started" in reports and "exited" not in reports:  # The guard itself was killed.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(int(reports["started"]), signal.SIGKILL)
+            from bus_agents.command.guard import signal_run  # It cannot be imported on Windows.
+
+            signal_run(int(reports["started"]), signal.SIGKILL)
             Path(lock).unlink(missing_ok=True)
 
     with contextlib.closing(writer):
