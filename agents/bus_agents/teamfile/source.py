@@ -15,6 +15,9 @@ from bus import SetupError
 Key = Sequence[str]
 CODE = "team_file"
 _LARGEST = 1024 * 1024
+# Only such lines begin or end a value of many lines. Parsing up to each of the rest takes minutes.
+_OPENS = re.compile(r"""(?:^|=)\s*(?:"{3}|['\[{])""")
+_CLOSES = re.compile(r"""\]|"{3}|'{3}""")
 _SYNTAX_FIXES = {
     r"^\s*```": "remove the ``` lines, which are Markdown",
     r"[\u2018-\u201f«»]": 'it has curly quotes; type straight ones (")',
@@ -43,6 +46,8 @@ class Source:
             number = int(found[1]) if found else self._last_valid_line() + 1
             fix = _syntax_fix(what, self._lines[number - 1])
             raise self._error(f"not valid TOML ({what}); {fix}", number) from None
+        except ValueError:
+            raise self._error("a number has thousands of digits; shorten it") from None
 
     def mistake(self, key: Key, problem: str, code: str = CODE) -> SetupError:
         name = ".".join(map(_bare, key))
@@ -68,7 +73,8 @@ class Source:
         """The parser keeps no positions, so find the shortest start of the file with that key."""
 
         def holds_it(count: int) -> bool:
-            starts = (self._start(n) for n in range(count, len(self._lines) + 1))
+            later = enumerate(self._lines[count:], count + 1)
+            starts = map(self._start, [count, *(n for n, line in later if _CLOSES.search(line))])
             return _has(next(start for start in starts if start is not None), key)
 
         if not holds_it(len(self._lines)):
@@ -76,7 +82,9 @@ class Source:
         return bisect.bisect_left(range(len(self._lines)), True, key=holds_it) or None
 
     def _last_valid_line(self) -> int:
-        return next(n for n in reversed(range(len(self._lines))) if self._start(n) is not None)
+        last = len(self._lines) - 1
+        ends = (n for n in range(last, 0, -1) if n == last or _OPENS.search(self._lines[n]))
+        return next((n for n in ends if self._start(n) is not None), 0)
 
     def _start(self, lines: int) -> dict[str, Any] | None:
         with contextlib.suppress(tomllib.TOMLDecodeError):
