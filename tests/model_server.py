@@ -23,6 +23,7 @@ class Reply:
     status: int = 200
     headers: dict = field(default_factory=dict)
     cut_off: bool = False
+    ends_early: bool = False  # Cut off too, but with nothing wrong in the HTTP.
 
 
 def says(text, **options):
@@ -143,6 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
         events = [json.dumps(head | chunk) for chunk in chunks + ending] + ["[DONE]"]
         lines = [f"data: {event}\n\n" for event in events]
         sent = "".join(lines[: len(chunks)]) if reply.cut_off else None
+        lines = lines[: len(chunks)] if reply.ends_early else lines
         return self._send(reply, "".join(lines), "text/event-stream", sent)
 
     def _send(self, reply, text, content_type="application/json", only=None):

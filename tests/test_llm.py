@@ -105,6 +105,11 @@ async def test_rate_limits_server_errors_and_cut_streams_are_retried():
     assert len(server.requests) == 5
 
 
+async def test_a_stream_that_ends_early_is_not_the_answer():
+    async with scripted(says("half", ends_early=True), says("whole")) as (bus, _):
+        assert await bus.ask("model", "go") == "whole"
+
+
 async def test_one_mechanism_retries_and_a_retried_task_keeps_what_it_paid_for():
     async with scripted(ADDS, *[fails(500, "on fire")] * 3, says("3"), tools=[add]) as (
         bus,

@@ -128,7 +128,8 @@ def _summary(error: BaseException) -> str:
     if isinstance(error, ModelHTTPError):
         return f"model {error.model_name} answered HTTP {error.status_code}"
     if isinstance(error, errors.ModelConnectionError):
-        return f"model {error.model_name} could not be reached"
+        how = "broke off its reply" if error.phase == "read" else "could not be reached"
+        return f"model {error.model_name} {how}"
     return f"model {error.model_name} failed" if isinstance(error, ModelAPIError) else "it failed"
 
 
