@@ -11,6 +11,8 @@ from bus_agents.command import command_agent
 from bus_agents.teamfile.schema import checked_agents, suggestion
 from bus_agents.teamfile.source import CODE, Source, decoded
 
+_MOST_INSTRUCTIONS = 1024 * 1024
+
 
 def load_team(path: str | os.PathLike[str], only: str | None = None) -> list[Agent]:
     """The file's agents, or the one named. Only those need their programs, keys and extras."""
@@ -65,6 +67,8 @@ def _check_model_settings(settings: dict[str, Any]) -> None:
 
 
 def _beside(folder: Path, path: str) -> Path:
+    if "\0" in path:
+        raise SetupError("a path cannot hold NUL; remove it")
     return folder / os.path.expanduser(path)  # noqa: PTH111 (never raises)
 
 
@@ -78,6 +82,8 @@ def _value_of(given: str | dict[str, str]) -> str:
 
 def _instructions(path: Path) -> str:
     try:
+        if path.exists() and not (path.is_file() and path.stat().st_size <= _MOST_INSTRUCTIONS):
+            raise SetupError("instructions_file must be a regular file of up to 1 MiB")
         return decoded(path.read_bytes()).replace("\r\n", "\n")
     except UnicodeError:
         raise SetupError("instructions_file is not UTF-8 text; save it as UTF-8") from None
