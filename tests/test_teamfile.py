@@ -122,7 +122,7 @@ def test_a_file_saved_on_windows_reads_the_same(save, encoding):
 
 
 MISTAKES = [
-    ('[agents.a]\ncommand = ["cat"]\ncwd = "~\\u0000"', "cannot hold NUL"),
+    ('[agents.a]\ncommand = ["cat"]\ncwd = "~\\u0000"', "line 3: agents.a.cwd: .*no folder"),
     ('[agents.a]\nmodel = "test"\ninstructions_file = "/dev/zero"', "line 3: .*a regular file"),
     ("", "agents: there is none"),
     ("version = 2\nnew = 1", "line 1: version: .*upgrade"),

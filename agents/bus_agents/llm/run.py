@@ -1,5 +1,6 @@
 """One task, from its request to the model's answer."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,7 +83,8 @@ class Worker:
             rounds.extra_rounds += 1
 
     async def _deps(self, task: Task) -> Any:
-        deps = self.deps(task) if inspect.isroutine(self.deps) else self.deps
+        is_function = inspect.isroutine(self.deps) or isinstance(self.deps, functools.partial)
+        deps = self.deps(task) if is_function else self.deps
         return await deps if inspect.iscoroutine(deps) else deps
 
     def _team(self, task: Task, rounds: Rounds) -> list[Team]:

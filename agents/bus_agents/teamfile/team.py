@@ -67,9 +67,8 @@ def _check_model_settings(settings: dict[str, Any]) -> None:
 
 
 def _beside(folder: Path, path: str) -> Path:
-    if "\0" in path:
-        raise SetupError("a path cannot hold NUL; remove it")
-    return folder / os.path.expanduser(path)  # noqa: PTH111 (never raises)
+    # expanduser raises only for NUL, which whoever opens the path reports.
+    return folder / (path if "\0" in path else os.path.expanduser(path))  # noqa: PTH111
 
 
 def _value_of(given: str | dict[str, str]) -> str:
