@@ -348,3 +348,43 @@ async def test_an_operator_retries_a_result_that_missed_its_expectations(any_bro
         assert (
             await (await (await operator.handle(handle.id)).retry()).wait()
         ).state == "completed"
+
+
+async def test_a_retry_listens_for_steering_that_the_failed_task_gave_up_on(any_broker):
+    patience = iter([0.05, 30])
+
+    async def work(task):
+        try:
+            return await asyncio.wait_for(task.steering(None), next(patience))
+        finally:
+            await task.step("tidy", str)
+
+    async with connect(agents=[agent_with("w", work)]) as bus:
+        handle = await bus.delegate("w")
+        assert (await handle.wait()).state == "failed"
+        handle = await handle.retry()
+        await handle.steer("here")
+        assert (await handle.wait(10)).value == ["here"]
+
+
+async def test_a_replayed_step_listens_for_steering_that_an_earlier_try_gave_up_on(any_broker):
+    gave_up = asyncio.Event()
+
+    async def work(task):
+        async def hear():
+            if gave_up.is_set():
+                return await task.steering(None)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(task.steering(None), 0.05)
+            await task.progress("gave up")
+            gave_up.set()
+            await forever()
+
+        return await task.step("hear", hear)
+
+    async with connect(agents=[agent_with("w", work)]) as bus:
+        handle = await bus.delegate("w")
+        await gave_up.wait()
+        await handle.retry()
+        await handle.steer("here")
+        assert (await handle.wait(10)).value == ["here"]

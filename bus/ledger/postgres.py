@@ -21,6 +21,7 @@ _KEPT_BACK = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _PASSING = ("08", "40", "53100")  # The link is lost, a deadlock, or the disk is full.
+_TOO_LARGE = "54"  # The statement's own fault: waiting would hold up the whole ledger for ever.
 
 
 class PostgresDriver(Driver):
@@ -71,6 +72,8 @@ class PostgresDriver(Driver):
             cursor = self._db.execute(_placeholders(sql), values or None)
             return cursor.fetchall() if cursor.description else []
         except (psycopg.OperationalError, psycopg.InternalError, psycopg.InterfaceError) as error:
+            if (error.sqlstate or "").startswith(_TOO_LARGE):
+                raise
             raise StorageFault(self._one_line(error)) from None
 
     def execute_foreign(self, sql: str, values: Values) -> list[tuple[Any, ...]]:

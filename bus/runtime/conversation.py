@@ -14,7 +14,7 @@ from bus.background import happens, unwatched
 from bus.errors import BusError, UnknownTask
 from bus.ledger.rows import CallRow, TaskRow
 from bus.rules.work import work_of
-from bus.runtime.attempt import Attempt
+from bus.runtime.attempt import Attempt, current_step
 from bus.runtime.lookup import checked_id
 from bus.runtime.orders import moment
 from bus.runtime.watch import Watch
@@ -49,11 +49,12 @@ def exchange_of(earlier: Stored, agent: str) -> Exchange:
 async def read_steering(attempt: Attempt, timeout: float | None) -> list[str]:
     give_up = math.inf if timeout is None else moment(timeout, "timeout")
     memo = attempt.identify("steering", per_try=True)
-    if attempt.past.memos.get(memo) == conversations.ABANDONED:
+    body = attempt.past.memos.get(memo)
+    if body and body != conversations.ABANDONED:
+        return list(orjson.loads(body))
+    if body and current_step.get() is None:  # A step that runs again is a new try.
         async with attempt.waiting():  # Replay the handler's own way of giving up, too.
             await asyncio.Event().wait()
-    if body := attempt.past.memos.get(memo):
-        return list(orjson.loads(body))
     try:
         return await _take_steering(attempt, memo, give_up)
     except asyncio.CancelledError:

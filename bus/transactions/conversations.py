@@ -140,7 +140,9 @@ def inherit(tx: Tx, row: TaskRow, old: TaskRow, memos: dict[str, bytes]) -> None
     if inputs:
         tx.store.add_notice(row.id, reports.STEERED, "", row.expires_at)
     for name, body in memos.items():
-        if name.startswith("steering:") or (name.startswith("steer:") and body == b"true"):
+        # What made the handler give up a read, such as a failed step, need not happen again.
+        was_read = name.startswith("steering:") and body != ABANDONED
+        if was_read or (name.startswith("steer:") and body == b"true"):
             tx.store.set_memo(row.ref, name, body)
 
 

@@ -9,6 +9,7 @@ from uuid import UUID
 import orjson
 
 from bus.ledger.rows import CallRow, HoldRow, TaskRow
+from bus.rules import ids
 from bus.transactions import reports
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
@@ -20,33 +21,41 @@ from bus.wire.payloads import ControlSignal, Signal
 INTAKE = ""  # In place of a task's id.
 _FOR_EVER = 2.0**40
 _CLOCKS_DIFFER = 60
+_MOST_WORDS = 1200
 
 
 def micros(moment: float) -> int:
     return round(moment * 1_000_000)
 
 
-def on_signal(tx: Tx, subject: str, message: AgentMessage, signal: ControlSignal) -> bool:
-    """Set a switch. False if it has had a later signal."""
+def on_signal(tx: Tx, subject: str, message: AgentMessage, signal: ControlSignal) -> None:
+    """Set a switch, unless it has had a later signal."""
     note = message.bus if isinstance(message.bus, Control) else Control()
-    # A sender whose clock is far ahead must not outrank everyone from now on.
-    sent = micros(min(message.timestamp.timestamp(), tx.now + _CLOCKS_DIFFER))
-    tuning = tx.seat.tuning
+    source = note.source if subject else "own"  # An agent has no parent or owner to release it.
+    sender, tuning = folded(message.sender.agent_id), tx.seat.tuning
     until = max(expires_at(message), tx.now + tuning.deadline + tuning.retention)
+    old = tx.store.get(HoldRow, subject, source)
+    stamp = note.stamp or micros(message.timestamp.timestamp())
+    if source == "own" and stamp > micros(tx.now + _CLOCKS_DIFFER):
+        # It would outrank everyone from now on, so it counts as sent when it first came.
+        seen = f"{subject}/{ids.derive(sender, str(message.id))}"
+        if tx.store.notices(seen, "switched"):
+            return
+        tx.store.add_notice(seen, "switched", "", until)
+        stamp = max(micros(tx.now), old.stamp + 1 if old else 0)
     hold = HoldRow(
         record=subject,
-        source=note.source,
-        why=note.words or _why(note.source, folded(message.sender.agent_id), signal),
-        stamp=note.stamp or sent,
+        source=source,
+        why=_why(source, sender, signal, note.words),
+        stamp=stamp,
         answers=note.answers,
         expires_at=until if subject else _FOR_EVER,
     )
-    if old := tx.store.get(HoldRow, subject, note.source):
+    if old:
         if (hold.stamp, hold.why is None) <= (old.stamp, old.why is None):
-            return False
-        tx.store.delete(HoldRow, subject, note.source)
+            return
+        tx.store.delete(HoldRow, subject, source)
     tx.store.insert(hold)
-    return True
 
 
 def on_intake_signal(tx: Tx, message: AgentMessage, signal: ControlSignal) -> None:
@@ -56,13 +65,17 @@ def on_intake_signal(tx: Tx, message: AgentMessage, signal: ControlSignal) -> No
 
 
 def look_at_intake(tx: Tx) -> None:
-    paused = _first_reason(tx, INTAKE)
+    paused = _first_reason(tx.store.holds(INTAKE))
     tx.after(lambda: setattr(tx.seat, "paused", paused))
 
 
 def refresh(tx: Tx, row: TaskRow) -> bool:
     """Bring an open task in line with its switches. Returns whether that changed it."""
-    why, was_paused = _first_reason(tx, row.id), row.paused is not None
+    switches = tx.store.holds(row.id)
+    for hold in switches:
+        if hold.expires_at < row.expires_at:  # Its sender need not know the task's deadline.
+            tx.store.update(hold, expires_at=row.expires_at)
+    why, was_paused = _first_reason(switches), row.paused is not None
     if why == row.paused:
         return False
     tx.store.update(row, paused=why)
@@ -122,13 +135,15 @@ def control_message(
     )
 
 
-def _first_reason(tx: Tx, subject: str) -> str | None:
-    return next((hold.why for hold in tx.store.holds(subject) if hold.why is not None), None)
+def _first_reason(switches: list[HoldRow]) -> str | None:
+    return next((hold.why for hold in switches if hold.why is not None), None)
 
 
-def _why(source: Source, sender: str, signal: ControlSignal) -> str | None:
+def _why(source: Source, sender: str, signal: ControlSignal, words: str | None) -> str | None:
     if signal.signal is not Signal.PAUSE:
         return None
+    if words:
+        return clip(words, _MOST_WORDS)
     who = {"own": "paused by {}", "above": "paused with its parent at {}", "owner": "held by {}"}
     reason = f": {clip(signal.reason, 1000)}" if signal.reason else ""
     return who[source].format(clip(sender, 80)) + reason

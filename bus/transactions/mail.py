@@ -47,6 +47,8 @@ def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
             # A repeat for a task that is no longer kept is dropped; a bare result is a plain reply.
             was_ours = isinstance(note, notes.Outcome) and not note.bare
             return returns.on_result(tx, task_id, message, body) or was_ours
+        case ControlSignal() as signal, _ if tx.seat.is_agent:
+            controls.on_control(tx, subject_of(message), message, signal)
         case _, notes.Progress() as note:
             returns.on_update(tx, task_id, note)
         case _, notes.Permit() as note:
@@ -55,8 +57,6 @@ def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
             caller.on_stopping(tx, task_id, folded(message.sender.agent_id), note)
         case _ if not tx.seat.is_agent:
             return False
-        case ControlSignal() as signal, _:
-            controls.on_control(tx, subject_of(message), message, signal)
         case _, notes.Steer() as note:
             controls.send_receipt(tx, message, conversations.on_steer(tx, task_id, message, note))
         case _, notes.Share() as note:

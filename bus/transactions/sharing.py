@@ -15,6 +15,7 @@ from bus.wire.envelope import AgentMessage, expires_at, stored
 from bus.wire.failures import describe
 from bus.wire.names import folded
 from bus.wire.notes import Share, Shared
+from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ContextUpdate
 
 WRITTEN = b"{}"
@@ -34,6 +35,11 @@ def on_share(tx: Tx, task_id: str, message: AgentMessage, note: Share) -> None:
         reply = Shared(op=note.op, caller=note.caller, entries=entries)
     if note.caller is not None:
         tx.tell(folded(message.sender.agent_id), reply, task_id, until)
+    elif reply.errors:  # Nobody awaits the answer.
+        parcel = parcel_for(
+            message, message.to_json(), tx.seat.topology.address(tx.seat.name, "mail")
+        )
+        tx.bury(parcel, "refused", reply.errors[0].message)
 
 
 def on_shared(tx: Tx, task_id: str, note: Shared) -> None:
