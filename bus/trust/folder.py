@@ -1,0 +1,141 @@
+"""A process's view of its trust folder: the manifest in force, and the keys it can sign with."""
+
+import logging
+import time
+from pathlib import Path
+
+from bus.errors import SetupError
+from bus.trust.editions import highest_seen, remember
+from bus.trust.files import Files, read_keys
+from bus.trust.keys import PrivateKey, require
+from bus.trust.manifest import Manifest
+from bus.trust.signed import Signed, check_succession, check_unexpired
+from bus.wire.names import folded
+
+log = logging.getLogger("bus")
+_Stamp = tuple[int, ...] | None
+
+
+class Trust:
+    """`team.pub` is read once, so nothing that arrives later can change whom it believes."""
+
+    def __init__(self, folder: Path) -> None:
+        require("nacl")
+        self.folder = Path(folder).expanduser().absolute()
+        self._files = Files(self.folder)
+        self._anchor = self._files.read_anchor()
+        self._stamp = _stamp(self._files.signed)
+        self._signed = acceptable(self._files, self._anchor)
+        remember(self._anchor, self._signed.edition)
+        self._key_stamps: dict[str, _Stamp] = {}
+        self._held: dict[str, dict[str, PrivateKey]] = {}  # By member, then by public key.
+        self._key_faults: dict[str, str] = {}
+        self._listing_fault: str | None = None
+        self._take_keys(self._files.member_keys())
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._signed.manifest
+
+    def refresh(self) -> bool:
+        """Take a newer manifest and changed keys, and say whether there were any."""
+        changed = self._take_manifest()
+        try:
+            paths = self._files.member_keys()
+        except SetupError as error:
+            if error.message != self._listing_fault:
+                log.warning("keeping the keys in use: %s", error)
+            self._listing_fault = error.message
+            return changed
+        self._listing_fault = None
+        return self._take_keys(paths) or changed
+
+    def sign(self, member: str, statement: bytes) -> bytes:
+        if key := self._key_of(member):
+            return key.sign(statement)
+        raise self._cannot_sign(folded(member))
+
+    def can_sign(self, member: str) -> bool:
+        return self._key_of(member) is not None
+
+    def default_name(self) -> str | None:
+        """The folder's only key, or else the first operator that it has a key for."""
+        manifest = self.manifest
+        names = [name for name in manifest.members if self.can_sign(name)]
+        if len(names) == 1:
+            return names[0]
+        operators = (name for end in manifest.operators for name in manifest.matching(end))
+        return next((name for name in operators if name in names), None)
+
+    def _key_of(self, name: str) -> PrivateKey | None:
+        name = folded(name)
+        member, held = self.manifest.members.get(name), self._held.get(name, {})
+        return next((held[key] for key in member.keys if key in held), None) if member else None
+
+    def _cannot_sign(self, name: str) -> SetupError:
+        if name not in self.manifest.members:
+            return SetupError(
+                f"{name[:80]!r} is not a member of the team {self.manifest.id!r} in {self.folder}; "
+                "use a member's name, or add it with `bus team add`",
+                code="not_a_member",
+            )
+        problem = "it is missing"
+        if name in self._held:
+            problem = f"version {self.manifest.version} of the manifest does not know this key"
+        fix = f"copy the key of {name} and the newest team.signed here"
+        fault = self._key_faults.get(name, f"{self._files.key_of(name)}: {problem}; {fix}")
+        return SetupError(fault, code="missing_key")
+
+    def _take_manifest(self) -> bool:
+        if (stamp := _stamp(self._files.signed)) == self._stamp:
+            return False
+        self._stamp, old = stamp, self._signed
+        try:
+            new = acceptable(self._files, self._anchor)
+            check_succession(new.edition, old.edition, str(self._files.signed))
+        except SetupError as error:
+            log.warning("keeping version %d of the manifest: %s", old.manifest.version, error)
+            return False
+        if new.text == old.text:
+            return False
+        remember(self._anchor, new.edition)
+        self._signed = new
+        log.info("took version %d of the manifest of %s", new.manifest.version, new.manifest.id)
+        return True
+
+    def _take_keys(self, paths: dict[str, Path]) -> bool:
+        changed = False
+        for name, path in paths.items():
+            if (stamp := _stamp(path)) == self._key_stamps.get(name, ()):
+                continue
+            self._key_stamps[name] = stamp
+            try:
+                keys = read_keys(path)
+            except SetupError as error:
+                self._key_faults[name] = error.message
+                log.warning("ignoring a key file: %s", error)
+                continue
+            self._key_faults.pop(name, None)
+            # The key in use stays, since the manifest that knows the new one may come later.
+            in_use = self._key_of(name)
+            held = {key.public: key for key in [*keys, in_use] if key}
+            changed |= held.keys() != self._held.get(name, {}).keys()
+            self._held[name] = held
+        return changed
+
+
+def acceptable(files: Files, anchor: str) -> Signed:
+    """The folder's manifest, if a process that started now would take it."""
+    signed, origin = files.read_signed(anchor), str(files.signed)
+    if seen := highest_seen(anchor):
+        check_succession(signed.edition, seen, origin)
+    check_unexpired(signed.manifest, time.time(), origin)
+    return signed
+
+
+def _stamp(path: Path) -> _Stamp:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
