@@ -63,9 +63,10 @@ class Tuning:
 @dataclass(frozen=True)
 class Settings:
     urls: tuple[str, ...] = field(repr=False)
-    team: str
+    team: str  # Empty if it is for the manifest to say.
     ledger: str = field(repr=False)
     tuning: Tuning
+    trust: Path | None = None
 
     @classmethod
     def resolve(
@@ -74,13 +75,17 @@ class Settings:
         team: str | None = None,
         ledger: str | os.PathLike[str] | None = None,
         tuning: Tuning | None = None,
+        trust: str | os.PathLike[str] | None = None,
     ) -> Self:
         if not isinstance(tuning, Tuning | None):
             raise SetupError("tuning= takes a Tuning, such as Tuning(heartbeat=1)")
         urls = _split_urls(url or _variable("BUS_URL") or LOCAL_URL)
+        folder = trust or _variable("BUS_TRUST")
+        team = team or _variable("BUS_TEAM") or ("" if folder else "default")
         return cls(
             urls=urls,
-            team=checked_name(team or _variable("BUS_TEAM") or "default", "team"),
+            team=team and checked_name(team, "team"),
+            trust=Path(folder).expanduser() if folder else None,
             ledger=os.fspath(ledger or _variable("BUS_LEDGER") or _default_ledger(urls)),
             tuning=tuning or Tuning.parse(_variable("BUS_TUNING")),
         )

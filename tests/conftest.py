@@ -11,7 +11,7 @@ from support import PROGRAMS, Journal, Process
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     """Nothing of the developer's own set-up reaches a test."""
-    for name in ("BUS_URL", "BUS_TEAM", "BUS_LEDGER", "BUS_TUNING"):
+    for name in ("BUS_URL", "BUS_TEAM", "BUS_LEDGER", "BUS_TUNING", "BUS_TRUST"):
         monkeypatch.delenv(name, raising=False)
 
 

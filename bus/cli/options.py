@@ -16,6 +16,7 @@ _SETTINGS = {
     "url": ("URL", "The broker, or several with commas."),
     "team": ("NAME", "The team to join."),
     "ledger": ("PLACE", "A folder, or a postgresql:// URL."),
+    "trust": ("DIR", "A folder with the team's manifest and keys."),
     "tuning": ("PAIRS", "Intervals and limits, as in heartbeat=1,drain=30."),
 }
 _LONGEST = 3650 * 86_400

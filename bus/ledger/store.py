@@ -136,9 +136,10 @@ class Store:
         sql = "SELECT value FROM notices WHERE record = ? AND kind = ? ORDER BY expires_at DESC"
         return [value for (value,) in self._read(sql, (record, kind))]
 
-    def all_notices(self, record: str) -> list[tuple[str, str]]:
-        """Each with its kind."""
-        return self._read("SELECT kind, value FROM notices WHERE record = ?", (record,))
+    def all_notices(self, row: TaskRow) -> list[tuple[str, str]]:
+        """Each with its kind. One under the id alone is for any caller's task with that id."""
+        sql = "SELECT kind, value FROM notices WHERE record IN (?, ?)"
+        return self._read(sql, (row.ref, row.id))
 
     def add_notice(self, record: str, kind: str, value: str, expires_at: float) -> None:
         sql = "INSERT INTO notices VALUES (?, ?, ?, ?) ON CONFLICT (record, kind, value) DO UPDATE"
@@ -182,7 +183,10 @@ class Store:
         return self._select(TaskRow, f"{where} {order}", conversation, conversation, sender, limit)
 
     def holds(self, record: str) -> list[HoldRow]:
-        return self._select(HoldRow, "record = ? ORDER BY source DESC", record)
+        """The latest switch of each source, under a task's ref or under its id alone."""
+        where = "record IN (?, ?) ORDER BY source DESC, stamp"
+        rows = self._select(HoldRow, where, record, record.partition("/")[0])
+        return list({row.source: row for row in rows}.values())
 
     def inputs(self, ref: str, *, unread_only: bool = False) -> list[InputRow]:
         where = "record = ? AND taken <= ? ORDER BY number"

@@ -11,11 +11,11 @@ from bus.errors import BusError, Unreachable
 from bus.ops.history import History
 from bus.ops.letters import Cause, DeadLetter, Selection, by_time, causes, in_brief, letter_in
 from bus.ops.reading import Reader
-from bus.ops.revival import NewTask, Stays, asks_for_task, revival
+from bus.ops.revival import NewTask, Stays, asks_for_task, distrust, revival
 from bus.ops.walk import Walk
 from bus.rules.admission import tightest
 from bus.rules.ids import root_id
-from bus.runtime.connection import Bus, session_of
+from bus.runtime.connection import Bus, check_may_operate, session_of
 from bus.transport.base import Delivery, Unroutable
 from bus.wire.fields import now
 
@@ -106,6 +106,7 @@ async def replay_dead(bus: Bus, refs: Iterable[str], *, force: bool = False) -> 
     The outcomes are in the order of `refs`. Canceled and completed tasks take `force`.
     A new task's id derives from `bus.name`, so the command and the page connect with none.
     """
+    check_may_operate(bus)
     order = list(refs)
     outcomes: dict[str, list[Replayed]] = {}
     outage: Unreachable | None = None
@@ -161,13 +162,15 @@ class _Past:
 async def _replay(bus: Bus, letter: DeadLetter, history: History, *, force: bool) -> Replayed:
     session = session_of(bus)
     plan = revival(letter, session.topology, now(), history, force=force)
+    if session.seals and not isinstance(plan, Stays):
+        plan = distrust(letter, session.seals) or plan
     if isinstance(plan, Stays):
         return Replayed(letter.ref, False, plan.why)
     if isinstance(plan, NewTask):
         task_id = await _open_task(bus, plan, f"replay:{letter.ref}")
         return Replayed(letter.ref, True, f"opened as a new task on {plan.to.agent_id}", task_id)
     try:
-        await session.post.deliver(plan, session.tuning.timeout)
+        await session.post.deliver(session.post.signed(plan, bus.name), session.tuning.timeout)
     except Unroutable:
         why = f"the queue for {plan.address.key!r} is gone; start its owner again, or purge it"
         return Replayed(letter.ref, False, why)

@@ -13,7 +13,7 @@ from uuid import UUID
 import orjson
 
 from bus.wire.codec import clip, digest
-from bus.wire.parcels import QUEUE_HEADER, TOPIC_HEADER, Parcel
+from bus.wire.parcels import QUEUE_HEADER, SIGNATURE_HEADER, TOPIC_HEADER, Parcel
 from bus.wire.topology import Topology
 from bus.wire.traces import Trace, trace_in
 
@@ -42,6 +42,7 @@ class DeadLetter:
     topic: str | None = None
     reply_to: str | None = None
     trace: Trace | None = None
+    signature: str | None = None
 
     @property
     def has_body(self) -> bool:
@@ -110,7 +111,11 @@ def causes(letters: Iterable[DeadLetter]) -> list[Cause]:
 def in_brief(letter: DeadLetter) -> DeadLetter:
     """Small enough to keep a full queue of them in memory."""
     return replace(
-        letter, body=b"", trace=None, detail=sys.intern(clip(letter.detail, _BRIEF_DETAIL))
+        letter,
+        body=b"",
+        trace=None,
+        signature=None,
+        detail=sys.intern(clip(letter.detail, _BRIEF_DETAIL)),
     )
 
 
@@ -140,6 +145,7 @@ def letter_in(parcel: Parcel, topology: Topology) -> DeadLetter:
         message_id=_envelope_id(parcel.body) or parcel.message_id,
         body=parcel.body,
         size=len(parcel.body),
+        signature=str(headers[SIGNATURE_HEADER]) if SIGNATURE_HEADER in headers else None,
         trace=trace_in(parcel.headers),
         queue=text(QUEUE_HEADER) or None,
         topic=key if exchange == topology.topics else text(TOPIC_HEADER) or None,

@@ -10,7 +10,7 @@ from bus.errors import UnknownTask, Unreachable
 from bus.ops.history import SHORT_ID, History
 from bus.ops.records import TaskRecord
 from bus.runtime.connection import Bus, session_of
-from bus.runtime.events import backwards, end_of_events, following
+from bus.runtime.events import backwards, end_of_events, following, trusted_lines
 from bus.runtime.outbox import EVENTS_EVERY
 from bus.wire.events import Event, events_in, is_task_id
 
@@ -73,7 +73,7 @@ class Reader:
                         while not reconnected.is_set():
                             if found := await reader.next(1):
                                 self._end = found[0]
-                                for event in await self._take(found[1].body):
+                                for event in await self._take(trusted_lines(session, found[1])):
                                     yield event
         finally:
             session.transport.on_reconnect.remove(reconnected.set)

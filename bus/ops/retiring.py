@@ -10,8 +10,7 @@ from bus.ops.reading import Reader
 from bus.ops.records import TaskRecord
 from bus.rules.routing import lane_of, no_route
 from bus.rules.team import Member
-from bus.runtime.connection import Bus, session_of
-from bus.runtime.session import Session
+from bus.runtime.connection import Bus, check_may_operate, session_of
 from bus.runtime.streams import reading
 from bus.transport.base import Unroutable
 from bus.wire.context import State
@@ -29,7 +28,9 @@ _QUIET = 0.3
 async def forget_agent(bus: Bus, name: str, *, force: bool = False) -> int:
     """Returns how many of its messages became dead letters, which takes `force`."""
     session, name = session_of(bus), checked_name(name)
-    agents = await bus.directory()
+    check_may_operate(bus)
+    await bus.directory()
+    agents = session.directory.agents()
     member = session.directory.member(name)
     queues = [queue for queue in await read_queues(bus, [name]) if queue.agent == name]
     if not queues and (member is None or member.retired):
@@ -48,14 +49,14 @@ async def forget_agent(bus: Bus, name: str, *, force: bool = False) -> int:
     topics = member.owner.topics if member else ()
     own = [session.topology.agent_queue(name, k, topics if k == "inbox" else ()) for k in LANES]
     untold = {task.id: task for task in tasks}
-    buried = sum(await asyncio.gather(*(_remove(session, name, queue, untold) for queue in own)))
+    buried = sum(await asyncio.gather(*(_remove(bus, name, queue, untold) for queue in own)))
     for task in untold.values():
-        await _fail(session, name, task.id, task.caller, task.reply_to)
+        await _fail(bus, name, task.id, task.caller, task.reply_to)
     if member:
         card = member.owner.model_copy(
             update={"status": "retired", "at": max(now(), member.owner.at), "open": 0, "topics": ()}
         )
-        if not await session.directory.publish(card, session.tuning.timeout):
+        if not await session.directory.publish(card, session.tuning.timeout, bus.name):
             raise await session.post.unreachable(f"the notice about {name}", may_arrive=True)
     return buried
 
@@ -71,10 +72,9 @@ def _work_held(
     return held
 
 
-async def _fail(
-    session: Session, agent: str, task_id: str, caller: str, reply_to: str | None
-) -> None:
+async def _fail(bus: Bus, agent: str, task_id: str, caller: str, reply_to: str | None) -> None:
     """Nobody else will end it, so tell its caller and the events in the agent's stead."""
+    session = session_of(bus)
     error = TaskFailed("an operator retired its agent", code="retired")
     ending = stopped(State.FAILED, error, agent, task_id)
     result = result_message(ending, task_id, agent, caller, ttl=session.tuning.retention)
@@ -94,23 +94,27 @@ async def _fail(
         parcels.insert(0, parcel_for(result, result.to_json(), home))
     for parcel in parcels:
         with contextlib.suppress(Unroutable):  # Its caller is gone too.
-            await session.post.deliver(parcel, session.tuning.timeout)
+            await session.post.deliver(
+                session.post.signed(parcel, bus.name), session.tuning.timeout
+            )
 
 
 async def _fail_if_task(
-    session: Session, agent: str, parcel: Parcel, untold: dict[str, TaskRecord]
+    bus: Bus, agent: str, parcel: Parcel, untold: dict[str, TaskRecord]
 ) -> None:
     """A request may be in the queue before its event is in the stream."""
     with contextlib.suppress(InvalidMessage):
-        message = stored(parcel.body)
+        message, seals = stored(parcel.body), session_of(bus).seals
+        message = seals.checked(parcel, message, agent) if seals else message
         if lane_of(message) == "tasks":
             task_id = str(asked_id(message))
             untold.pop(task_id, None)
-            await _fail(session, agent, task_id, folded(message.sender.agent_id), parcel.reply_to)
+            await _fail(bus, agent, task_id, folded(message.sender.agent_id), parcel.reply_to)
 
 
-async def _remove(session: Session, agent: str, queue: Queue, untold: dict[str, TaskRecord]) -> int:
+async def _remove(bus: Bus, agent: str, queue: Queue, untold: dict[str, TaskRecord]) -> int:
     """Unbound and emptied first, so that a message that has just arrived is not lost."""
+    session = session_of(bus)
     transport, buried = session.transport, 0
     async with session.in_time(f"cannot remove {queue.name}"):
         if await transport.inspect(queue.name) is None:
@@ -124,7 +128,7 @@ async def _remove(session: Session, agent: str, queue: Queue, untold: dict[str, 
                     await session.post.bury(
                         delivery.parcel, agent, "retired", "its agent was forgotten"
                     )
-                await _fail_if_task(session, agent, delivery.parcel, untold)
+                await _fail_if_task(bus, agent, delivery.parcel, untold)
                 delivery.ack()
                 buried += 1
                 continue

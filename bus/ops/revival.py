@@ -6,13 +6,15 @@ from datetime import datetime
 from bus.errors import InvalidMessage
 from bus.ops.history import History
 from bus.ops.letters import DeadLetter
-from bus.rules.routing import lane_of, subject_of
+from bus.rules.routing import lane_of, no_link, subject_of
 from bus.rules.work import Work, work_of
+from bus.transactions import authority
+from bus.trust.seals import Seals, Untrusted
 from bus.wire.context import State
-from bus.wire.envelope import AgentEndpoint, AgentMessage, asked_id, stored
+from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, asked_id, stored
 from bus.wire.names import is_name
 from bus.wire.notes import Terms
-from bus.wire.parcels import TOPIC_HEADER, Parcel, parcel_for
+from bus.wire.parcels import SIGNATURE_HEADER, TOPIC_HEADER, Parcel, parcel_for
 from bus.wire.stamps import restamped
 from bus.wire.topology import REPLAY_HEADER, Address, Topology, to_queue
 
@@ -76,6 +78,41 @@ def revival(
     parcel = parcel_for(fresh, restamped(letter.body, now), address, letter.reply_to)
     # With no mark of a broadcast, the broker gives it back if it expires again.
     return replace(parcel, persistent=True, headers=headers)
+
+
+def distrust(letter: DeadLetter, seals: Seals) -> Stays | None:
+    """A replay is signed by its operator, so the letter must pass all that its receiver would ask.
+
+    Nothing in its headers is taken on trust, its reason least of all.
+    """
+    headers = {} if letter.signature is None else {SIGNATURE_HEADER: letter.signature}
+    headers |= {} if letter.topic is None else {TOPIC_HEADER: letter.topic}
+    address = Address(letter.exchange, letter.key)
+    parcel = Parcel(address, letter.body, reply_to=letter.reply_to, headers=headers)
+    recipient, message = seals.recipient(parcel), stored(letter.body)
+    agent = recipient.removeprefix("agent:")
+    try:
+        if message.msg_type is MessageType.FORWARD:
+            raise Untrusted("a Forward is good only under its forwarder's own signature")
+        if (
+            letter.topic is None
+            and letter.queue
+            and recipient != seals.recipient(Parcel(to_queue(letter.queue), b""))
+        ):
+            raise Untrusted(f"it was signed for {recipient}")
+        seals.checked(parcel, message, agent, is_dead=True)
+        if asks_for_task(letter):
+            work = work_of(
+                message, letter.agent.lower() if is_name(letter.agent) else "unknown", None
+            )
+            if agent != letter.agent.lower():
+                raise Untrusted(f"it was signed for {recipient}")
+            if not seals.manifest.may_call(work.caller, agent):
+                return Stays(no_link(work.caller, agent).message)
+            authority.check_request(seals, message, work, agent)
+    except Untrusted as error:
+        return Stays(f"it cannot be trusted: {error.message}")
+    return None
 
 
 def _destination(letter: DeadLetter, topology: Topology) -> Address | None:

@@ -53,7 +53,7 @@ class Batch:
                 exists = await _exists(session, target, message_id)
             if not exists:
                 with _at(entry, f"receivers.{index}.agent_id: "):
-                    raise no_route(session, target)
+                    raise no_route(session, None, target)
 
     async def send(self, bus: Bus) -> AsyncIterator[UUID]:
         """In the file's order, each after the broker has taken the one before."""
@@ -86,7 +86,7 @@ class Batch:
 
 async def _exists(session: Session, target: str, message_id: UUID) -> bool:
     """The directory remembers an agent whose queues someone has deleted."""
-    if agent := await find_agent(session, target, message_id):
+    if agent := await find_agent(session, None, target, message_id):
         for lane in ("inbox", "tasks"):
             if await session.transport.inspect(session.topology.queue_name(agent, lane)):
                 return True

@@ -48,7 +48,7 @@ async def signal_agent(bus: Bus, name: str, signal: Signal, reason: str | None) 
     payload = ControlSignal(signal=signal, reason=clip(reason, 1000) if reason else None)
     message = AgentMessage.new(bus.name, name, payload, ttl=INTAKE_DAYS * 86_400)
     with session.expecting(message.id) as reply:
-        await messaging.send(session, message, None, None, session.queue.name)
+        await messaging.send(session, bus.name, message, None, None, session.queue.name)
         receipt = await receipt_in(session, reply)
     if receipt is None:
         waits = f" within {INTAKE_DAYS} days"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from uuid import UUID
 
-from bus.errors import NoRoute
+from bus.errors import NoRoute, Refused
 from bus.wire.envelope import AgentMessage, MessageType
 from bus.wire.notes import Receipt
 from bus.wire.payloads import (
@@ -72,6 +72,11 @@ def no_route(target: str, team: str, agents: Sequence[AgentInfo]) -> NoRoute:
     else:
         hint = "start the agent once with `bus run`, and check BUS_URL and BUS_TEAM"
     return NoRoute(f"no agent in team {team!r} matches {target[:80]!r}; {hint}")
+
+
+def no_link(caller: str, agent: str) -> Refused:
+    fix = f"an admin can add one: bus team link DIR {caller[:64]} {agent}"
+    return Refused(f"the manifest has no link from {caller[:64]} to {agent}; {fix}", code="no_link")
 
 
 def topic_matches(pattern: str, topic: str) -> bool:

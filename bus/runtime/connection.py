@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar, Unpack, overload
 from uuid import UUID
 
-from bus.errors import SetupError
+from bus.errors import Refused, SetupError
 from bus.rules.routing import AgentInfo
 from bus.runtime import messaging
 from bus.runtime.agent import Handler, takes
@@ -28,7 +28,7 @@ from bus.wire.envelope import (
     Lifetime,
     Party,
 )
-from bus.wire.names import UNNAMED, checked_name
+from bus.wire.names import checked_name
 
 T = TypeVar("T")
 
@@ -42,7 +42,10 @@ class Bus:
         name: str,
         participant: Callable[[float | None], Awaitable[Participant]],
         owners: dict[str, Caller],
+        *,
+        unnamed: bool = False,
     ) -> None:
+        self._unnamed = unnamed
         self.name = name
         self.team = session.topology.team
         self._session = session
@@ -96,7 +99,7 @@ class Bus:
 
         A named connection finds only its own tasks, and owners', unless it acts as an `operator`.
         """
-        operator = operator or self.name == UNNAMED
+        operator = operator or self._unnamed
         return Handle(await find_task(await self._participant(None), task_id, operator=operator))
 
     @blocking_in_threads
@@ -130,7 +133,7 @@ class Bus:
         self, message: AgentMessage, *, topic: str | None = None, timeout: float | None = None
     ) -> UUID:
         """Send any envelope to its receivers, or to a topic. Returns its id."""
-        await messaging.send(self._session, message, topic, timeout)
+        await messaging.send(self._session, self.name, message, topic, timeout)
         return message.id
 
     @blocking_in_threads
@@ -145,7 +148,7 @@ class Bus:
     ) -> AgentMessage:
         """Send a Request to an agent's message handler, and wait up to `ttl` for the reply."""
         message = AgentMessage.new(self.name, target, payload, ttl=ttl, mode=mode)
-        return await messaging.request(self._session, message, timeout)
+        return await messaging.request(self._session, self.name, message, timeout)
 
     @blocking_in_threads
     async def publish(
@@ -163,10 +166,18 @@ class Bus:
 
     @blocking_in_threads
     async def directory(self) -> list[AgentInfo]:
-        """Every agent that the team knows, live or not, by name."""
+        """The team's agents, live or not, by name. Under a manifest, those that we may call."""
         await self._session.directory.sync()
-        return self._session.directory.agents()
+        return self._session.directory.agents(caller=self.name)
 
 
 def session_of(bus: Bus) -> Session:
     return bus._session
+
+
+def check_may_operate(bus: Bus) -> None:
+    """Agents would refuse it anyway, but only as a dead letter."""
+    trust = bus._session.trust
+    if trust and not trust.manifest.may_operate(bus.name):
+        why = f"the manifest does not let {bus.name} operate; use an operator's trust folder"
+        raise Refused(why, code="not_allowed")

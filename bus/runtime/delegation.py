@@ -110,7 +110,7 @@ async def _open_root(
         raise error from None
     except Unroutable:
         if not row.writes:  # Or else the write has committed, and its task stays, as rejected.
-            raise no_route(session, order.to.agent_id) from None
+            raise no_route(session, seat.name, order.to.agent_id) from None
     _warn_if_offline(participant, row, trace)
     return Watch(participant, row.id), is_new
 

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from pydantic import ValidationError
 
@@ -17,22 +19,30 @@ from bus.runtime.post import Post
 from bus.runtime.streams import MARK, last_offset, new_mark, reading
 from bus.settings import Tuning
 from bus.transport.base import NotSent, Transport
+from bus.trust.seals import Seals, Untrusted
 from bus.wire.cards import DIRECTORY_ENTRY, Card, Roster
-from bus.wire.parcels import Parcel
+from bus.wire.parcels import SIGNATURE_HEADER, Parcel
 from bus.wire.topology import Topology, to_queue
 
 log = logging.getLogger("bus")
 ROSTER_EVERY = 200
 WINDOW = 2 * ROSTER_EVERY
 MAX_AGENTS = 10_000
+_OLDEST_NEWS = 60
 
 
 class Directory:
     def __init__(
-        self, transport: Transport, post: Post, topology: Topology, tuning: Tuning
+        self,
+        transport: Transport,
+        post: Post,
+        topology: Topology,
+        tuning: Tuning,
+        seals: Seals | None,
     ) -> None:
         self._transport = transport
         self._post = post
+        self._seals = seals
         self._tuning = tuning
         self._stream = topology.shared_queue(topology.directory)
         self._members: dict[str, Member] = {}
@@ -67,18 +77,40 @@ class Directory:
         """While we are cut off, nobody is taken for offline on that account."""
         return self.agents(None if self.is_current else self._last_news)
 
-    def agents(self, at: float | None = None) -> list[AgentInfo]:
+    def agents(self, at: float | None = None, caller: str | None = None) -> list[AgentInfo]:
+        """Under a manifest: its members, as it describes them; those that `caller` may call."""
         now = at or time.time()
         members = (self._members[name] for name in sorted(self._members))
-        return [member.info(now) for member in members if not member.retired]
+        agents = [member.info(now) for member in members if not member.retired]
+        if self._seals is None:
+            return agents
+        manifest = self._seals.manifest
+        return [
+            replace(
+                agent,
+                roles=tuple(entry.roles),
+                skills=tuple(entry.skills),
+                description=entry.description,
+            )
+            for agent in agents
+            if (entry := manifest.members.get(agent.name))
+            and (caller is None or manifest.may_call(caller, agent.name))
+        ]
 
     def epochs(self) -> dict[str, int]:
         return {name: member.owner.epoch for name, member in self._members.items()}
 
-    async def publish(self, entry: Card | Roster, timeout: float) -> bool:
-        """Returns whether the broker confirmed it."""
-        body = entry.model_dump_json().encode()
-        return await self._append(Parcel(to_queue(self._stream.name), body), timeout)
+    async def publish(
+        self, entry: Card | Roster, timeout: float, signer: str | None = None
+    ) -> bool:
+        """Returns whether the broker confirmed it. A card's own agent signs it, by default."""
+        parcel = Parcel(to_queue(self._stream.name), entry.model_dump_json().encode())
+        if isinstance(entry, Card):
+            try:
+                parcel = self._post.signed(parcel, signer or entry.name)
+            except SetupError:  # It has been removed from the team; its outbox says so.
+                return False
+        return await self._append(parcel, timeout)
 
     async def sync(self) -> bool:
         """Catch up with all that was written before now. False if that cannot be done just now."""
@@ -125,7 +157,7 @@ class Directory:
                 past, offset = [], -1
                 while offset < end and (found := await reader.next(self._tuning.timeout)):
                     offset = found[0]
-                    past.append((found[1].message_id, _entry(found[1])))
+                    past.append((found[1].message_id, self._trusted(found[1])))
                 if start and not any(isinstance(entry, Roster) for _, entry in past):
                     continue
                 for message_id, entry in past:
@@ -134,7 +166,7 @@ class Directory:
                 if not self._loaded.done():
                     self._loaded.set_result(None)
                 while found := await reader.next():
-                    self._take(found[1].message_id, _entry(found[1]), live=True)
+                    self._take(found[1].message_id, self._trusted(found[1]), live=True)
 
     def _take(self, message_id: str | None, entry: Card | Roster | None, *, live: bool) -> None:
         now = time.time()
@@ -147,7 +179,9 @@ class Directory:
                 self._hear(card, min(now, card.at.timestamp()), vouched=True)
         elif entry:
             # What arrives as it is sent is timed by our clock, not by the sender's.
-            self._hear(entry, now if live else min(now, entry.at.timestamp()), vouched=False)
+            lag = math.inf if self._seals is None else _OLDEST_NEWS  # An old one, sent again.
+            heard = min(now, entry.at.timestamp() + (lag if live else 0))
+            self._hear(entry, heard, vouched=False)
         if seen := self._awaited.get(message_id or ""):
             seen.set()
         if live and self._since_roster > self._roster_due:
@@ -172,7 +206,40 @@ class Directory:
             standby = [card for card in member.live(now) if card.status == "standby"]
             others = [card for card in member.serving(now) + standby if card is not member.owner]
             cards += [member.owner, *others]
+        if self._seals:
+            return Roster(cards=(), signed=[card._signed for card in cards])
         return Roster(cards=cards)
+
+    def _trusted(self, parcel: Parcel) -> Card | Roster | None:
+        entry = _entry(parcel)
+        if self._seals is None or entry is None:
+            return entry
+        if isinstance(entry, Card):
+            return _signed_card(self._seals, parcel, entry)
+        copies = (
+            replace(parcel, body=text.encode(), headers={SIGNATURE_HEADER: signature})
+            for text, signature in entry.signed[:MAX_AGENTS]
+        )
+        cards = [_signed_card(self._seals, copy, _entry(copy)) for copy in copies]
+        return (
+            entry.model_copy(update={"cards": tuple(filter(None, cards))}) if any(cards) else None
+        )
+
+
+def _signed_card(seals: Seals, parcel: Parcel, card: Card | Roster | None) -> Card | None:
+    if not isinstance(card, Card):
+        return None
+    try:
+        signer = seals.signer_of(parcel)
+    except Untrusted as error:
+        log.info("skipped a card of %s: %s", card.name, error.message)
+        return None
+    if signer != card.name and not (
+        card.status == "retired" and seals.manifest.may_operate(signer)
+    ):
+        return None
+    card._signed = parcel.body.decode(), str(parcel.headers[SIGNATURE_HEADER])
+    return card
 
 
 def _entry(parcel: Parcel) -> Card | Roster | None:

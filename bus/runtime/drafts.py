@@ -16,6 +16,8 @@ from bus.runtime.orders import Order
 from bus.runtime.participant import Participant
 from bus.runtime.targets import find_agent, no_route
 from bus.transactions.caller import Draft
+from bus.trust import chains
+from bus.trust.seals import Seals
 from bus.wire.context import Hop, Limits, Origin, State
 from bus.wire.envelope import MessageType, compose, invalid
 from bus.wire.failures import revive
@@ -49,10 +51,12 @@ async def draft_of(
     # The tasks of one conversation should meet at one agent.
     spread = ids.derive(order.conversation) if order.conversation else task_id
     above = [hop.agent for hop in lineage.above]
-    found = order.agent or await find_agent(session, to.agent_id, spread, above)
+    found = order.agent or await find_agent(session, seat.name, to.agent_id, spread, above)
     agent, request = found or "unknown", order.request(task_id, lineage.context)
     last = await _last_in_conversation(participant, order, agent)
     terms, now = _terms(task_id, agent, order, lineage, last), time.time()
+    if seat.seals and found:
+        terms = _sealed(seat.seals, seat.name, terms, lineage)
     message = compose(
         MessageType.REQUEST,
         seat.name,
@@ -90,12 +94,26 @@ async def draft_of(
     )
     refusal: BusError | None = None
     if found is None:
-        refusal = no_route(session, to.agent_id)
+        refusal = no_route(session, seat.name, to.agent_id)
     elif shape := shape_refusal(terms.chain):
         refusal = revive([shape])
     elif now >= lineage.deadline:
         refusal = DeadlineExceeded("the deadline had passed before the task was sent", agent=agent)
     return Draft(row, message, session.post.encode(message), refusal)
+
+
+def _sealed(seals: Seals, member: str, terms: Terms, lineage: Lineage) -> Terms:
+    *above, own = terms.chain
+    origin = terms.origin
+    if above and above[0].seal is None:
+        # Its caller signed no hop, so only we can vouch for the origin, and in our own name.
+        origin = origin.model_copy(update={"agent": member})
+        until = datetime.fromtimestamp(lineage.parents_deadline, UTC)
+        about = chains.origin_digest(origin, terms.requester)
+        above = [chains.sealed(seals, above, member, until, about)]
+    digest = None if above else chains.origin_digest(origin, terms.requester)
+    own = chains.sealed(seals, [*above, own], member, terms.deadline, digest)
+    return terms.model_copy(update={"chain": (*above, own), "origin": origin})
 
 
 async def _last_in_conversation(

@@ -7,6 +7,9 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from bus.errors import Unreachable
 from bus.runtime.session import Session
 from bus.runtime.streams import StreamReader, last_offset, reading
+from bus.trust.seals import Untrusted
+from bus.wire.events import events_in
+from bus.wire.parcels import Parcel
 from bus.wire.topology import Queue
 
 _FIRST_WINDOW = 200
@@ -36,7 +39,7 @@ async def backwards(session: Session, end: int) -> AsyncGenerator[bytes | None]:
                 offset = found[0]
                 oldest = offset if oldest is None else oldest
                 if offset <= end:
-                    yield found[1].body
+                    yield trusted_lines(session, found[1])
         yield None
         if oldest is None or oldest > end:  # Retention has removed the rest.
             return
@@ -50,6 +53,25 @@ async def following(session: Session, start: int) -> AsyncIterator[StreamReader]
             opening = reading(session.transport, _stream(session), start or "first")
             reader = await stack.enter_async_context(opening)
         yield reader
+
+
+def trusted_lines(session: Session, parcel: Parcel) -> bytes:
+    """Under a manifest, only a task's two sides and operators may tell of it."""
+    if session.seals is None:
+        return parcel.body
+    try:
+        signer = session.seals.signer_of(parcel)
+    except Untrusted:
+        return b""
+    if session.seals.manifest.may_operate(signer):
+        return parcel.body
+    lines = (
+        line
+        for line in parcel.body.split(b"\n")
+        for event in events_in(line)
+        if signer in (event.agent, event.caller)
+    )
+    return b"\n".join(lines)
 
 
 def _stream(session: Session) -> Queue:

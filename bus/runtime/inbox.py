@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from bus.background import Background
-from bus.errors import InvalidMessage, Refused, TaskFailed, Unreachable
+from bus.errors import InvalidMessage, Refused, SetupError, TaskFailed, Unreachable
 from bus.ledger.rows import ReceiptRow
 from bus.rules import crashes
-from bus.rules.routing import topic_matches, wants_reply
+from bus.rules.routing import no_link, topic_matches, wants_reply
 from bus.rules.work import phases_for
 from bus.runtime import threads, tracing
 from bus.runtime.agent import Agent, Handler, handlers_of
@@ -36,7 +36,7 @@ from bus.wire.failures import as_failed, describe
 from bus.wire.fields import now
 from bus.wire.names import folded
 from bus.wire.notes import Receipt
-from bus.wire.parcels import from_queue, parcel_for
+from bus.wire.parcels import from_queue, parcel_for, with_handover
 from bus.wire.topology import REPLAY_HEADER, Queue
 
 log = logging.getLogger("bus")
@@ -114,7 +114,8 @@ class Inbox:
             self._background.spawn(self._process(delivery, message, copy=True))
 
     async def _process(self, delivery: Delivery, message: AgentMessage, *, copy: bool) -> None:
-        once = message.delivery_mode is DeliveryMode.EXACTLY_ONCE
+        # Anyone who has seen a signed message could send it again.
+        once = message.delivery_mode is DeliveryMode.EXACTLY_ONCE or bool(self._session.seals)
         key, company = "", None
         if once or delivery.redelivered:
             sender = folded(message.sender.agent_id)
@@ -177,6 +178,9 @@ class Inbox:
         self, delivery: Delivery, message: AgentMessage, *, copy: bool
     ) -> Reply | None:
         name, until = self._agent.name, expires_at(message)
+        if not self._is_linked(message):
+            errors = describe(no_link(folded(message.sender.agent_id), name), name)
+            return await self._give_up(delivery, message, "no_link", errors)
         functions = self._functions(message, copy=copy)
         if not functions and message.topic is None:
             why = "it has no handler for this message; add one with @agent.on_message"
@@ -221,6 +225,20 @@ class Inbox:
                 errors = as_failed(error, name)
         return None, errors
 
+    def _is_linked(self, message: AgentMessage) -> bool:
+        """A publish needs no link, and an answer goes against the direction of one."""
+        sender, name, may_call = (
+            folded(message.sender.agent_id),
+            self._agent.name,
+            self._session.may_call,
+        )
+        is_answer = message.msg_type in (MessageType.RESPONSE, MessageType.ACK)
+        return (
+            message.topic is not None
+            or may_call(sender, name)
+            or (is_answer and may_call(name, sender))
+        )
+
     def _functions(self, message: AgentMessage, *, copy: bool) -> list[Handler]:
         if (topic := message.topic) is not None:
             subscribers = [s for s in self._handlers.subscribers if s.every_replica == copy]
@@ -261,10 +279,12 @@ class Inbox:
         try:
             if address is None:
                 raise Unroutable(sender)
-            await session.post.deliver(parcel_for(*reply, address), None)
+            parcel = with_handover(parcel_for(*reply, address), via(request).handover)
+            parcel = session.post.signed(parcel, self._agent.name)
+            await session.post.deliver(parcel, None)
         except Unroutable:
             log.info("the sender of message %s is not there to take its reply", request.id)
         except Unreachable as error:
-            assert address
-            parcel = parcel_for(*reply, address)
             await session.post.bury(parcel, self._agent.name, error.code, error.message)
+        except SetupError as error:
+            log.error("cannot answer message %s: %s", request.id, error)

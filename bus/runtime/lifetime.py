@@ -25,16 +25,17 @@ async def connect(
     team: str | None = None,
     ledger: str | os.PathLike[str] | None = None,
     tuning: Tuning | None = None,
+    trust: str | os.PathLike[str] | None = None,
     on_result: Handler | None = None,
     take_over: bool = False,
 ) -> AsyncIterator[Bus]:
     """Join a team, and serve `agents` in this process until the block ends.
 
-    url, team, ledger and tuning default to BUS_URL, BUS_TEAM, BUS_LEDGER and BUS_TUNING.
+    url, team, ledger, tuning and trust default to the variables BUS_URL, BUS_TEAM and so on.
     `on_result` gets the Status of each of this caller's tasks that ends with nobody waiting.
     `take_over` makes this ledger the agents' own at once, when another is known to be lost.
     """
-    settings = Settings.resolve(url, team, ledger, tuning)
+    settings = Settings.resolve(url, team, ledger, tuning, trust)
     served = _distinct([agents] if isinstance(agents, Agent) else agents)
     own_name = UNNAMED if name is None else checked_name(name, "caller")
     if on_result and (name is None or own_name in served):
@@ -42,6 +43,8 @@ async def connect(
     async with AsyncExitStack() as stack:
         session = Session(settings)
         stack.push_async_callback(session.close)
+        if name is None and session.trust:
+            own_name = session.trust.default_name() or own_name
         await session.open()
         caller = Caller(session, own_name, "caller", on_result)
         stack.push_async_callback(caller.close)
@@ -60,7 +63,7 @@ async def connect(
         else:
             if name is not None:
                 await caller.participant(3 * session.tuning.timeout)
-            yield Bus(session, own_name, caller.participant, owners)
+            yield Bus(session, own_name, caller.participant, owners, unnamed=name is None)
 
 
 async def _install(

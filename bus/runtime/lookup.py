@@ -6,7 +6,7 @@ from uuid import UUID
 
 from bus.errors import UnknownTask
 from bus.ledger.rows import CallRow
-from bus.runtime.events import backwards, end_of_events, following
+from bus.runtime.events import backwards, end_of_events, following, trusted_lines
 from bus.runtime.outbox import EVENTS_EVERY
 from bus.runtime.participant import Participant
 from bus.runtime.session import Session
@@ -28,7 +28,11 @@ async def find_task(participant: Participant, task_id: UUID | str, *, operator: 
     task_id, session = checked_id(task_id), participant.session
 
     def may_see(task_caller: str, owned: bool) -> bool:
-        return operator or owned or task_caller == participant.name
+        return (
+            (operator and participant.seat.may_operate(participant.name))
+            or owned
+            or task_caller == participant.name
+        )
 
     def follow(tx: Tx) -> CallRow | None:
         row = tx.store.get(CallRow, task_id)
@@ -88,6 +92,6 @@ async def _submission(session: Session, task_id: str) -> Event | None:
     give_up = time.monotonic() + 4 * EVENTS_EVERY  # Its caller may not have sent it yet.
     async with following(session, end + 1) as reader:
         while (left := give_up - time.monotonic()) > 0 and (found := await reader.next(left)):
-            if event := search(found[1].body):
+            if event := search(trusted_lines(session, found[1])):
                 return event
     return None

@@ -9,6 +9,7 @@ from bus.rules.routing import lane_of
 from bus.runtime.participant import Participant
 from bus.transactions import caller, mail
 from bus.transport.base import Consumer, Delivery, Subscription
+from bus.trust.seals import Untrusted
 from bus.wire.envelope import AgentMessage
 from bus.wire.topology import Lane, Queue
 
@@ -79,7 +80,9 @@ class Mailroom:
             error = done.exception()
             if isinstance(error, Unreachable):  # Closing: it will come again.
                 return
-            if error:
+            if isinstance(error, Untrusted):
+                self._session.post.discard(delivery, name, error.code, error.message)
+            elif error:
                 self._session.post.discard(delivery, name, "unprocessable", repr(error))
             elif done.result():
                 delivery.ack()
@@ -88,7 +91,7 @@ class Mailroom:
 
         name, body = self._participant.name, delivery.parcel.body
         self._in_hand += 1
-        handling = self._participant.transact(lambda tx: mail.handle(tx, message, body))
+        handling = self._participant.transact(lambda tx: mail.receive(tx, message, body))
         handling.add_done_callback(recorded)
 
     def _pass_on(

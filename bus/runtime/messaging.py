@@ -15,9 +15,9 @@ from bus.runtime.targets import find_agent, no_route
 from bus.transport.base import Unroutable
 from bus.wire.envelope import AgentMessage, DeliveryMode, MessageType, asked_id, expires_at, via
 from bus.wire.failures import revive
-from bus.wire.names import checked_topic
+from bus.wire.names import checked_topic, folded
 from bus.wire.notes import Receipt
-from bus.wire.parcels import parcel_for
+from bus.wire.parcels import parcel_for, with_handover
 from bus.wire.topology import Address, to_queue
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 async def send(
     session: Session,
+    member: str,
     message: AgentMessage,
     topic: str | None,
     timeout: float | None,
@@ -33,11 +34,12 @@ async def send(
     if not isinstance(message, AgentMessage):
         raise InvalidMessage("send takes an AgentMessage; make one with AgentMessage.new(...)")
     with tracing.sending(message, topic) as span:
-        await _send(session, message, topic, timeout, reply_to, span)
+        await _send(session, member, message, topic, timeout, reply_to, span)
 
 
 async def _send(
     session: Session,
+    member: str,
     message: AgentMessage,
     topic: str | None,
     timeout: float | None,
@@ -48,6 +50,7 @@ async def _send(
         raise closed_error()
     if expires_at(message) <= time.time():
         raise InvalidMessage("the message has expired: timestamp + ttl is past", code="expired")
+    _check_sender(session, member, message)
     give_up = time.monotonic() + _patience(session, timeout)
     back, forwarded_for = _in_reply(message)
     addresses: dict[Address, str | None]
@@ -58,23 +61,33 @@ async def _send(
     elif back:
         addresses = {to_queue(back): None}
     else:
-        message, addresses = await _in_time(session, message, give_up, _address(session, message))
+        message, addresses = await _in_time(
+            session, message, give_up, _address(session, member, message)
+        )
     body = session.post.encode(message)
     confirm = message.delivery_mode is not DeliveryMode.FIRE_AND_FORGET
     for address, agent in addresses.items():
         parcel = span.stamped(parcel_for(message, body, address, reply_to or forwarded_for))
+        handover = _handover_in_hand(message)
+        if session.seals and agent:
+            session.note_asked(message.id, agent)
+            if message.msg_type is MessageType.FORWARD:
+                handover = session.seals.hand_over(message, handover, member, agent)
+        parcel = session.post.signed(with_handover(parcel, handover), member)
         try:
             await session.post.deliver(parcel, give_up - time.monotonic(), confirm=confirm)
         except Unroutable:
             if agent:  # A topic that nobody hears, or a requester that has left, is no error.
-                raise no_route(session, agent) from None
+                raise no_route(session, member, agent) from None
 
 
-async def request(session: Session, message: AgentMessage, timeout: float | None) -> AgentMessage:
+async def request(
+    session: Session, member: str, message: AgentMessage, timeout: float | None
+) -> AgentMessage:
     ttl = message.ttl.total_seconds()
     with session.expecting(message.id) as awaited, tracing.sending(message, None) as span:
         timeout = min(_patience(session, timeout), ttl)
-        await _send(session, message, None, timeout, session.queue.name, span)
+        await _send(session, member, message, None, timeout, session.queue.name, span)
         try:
             async with awaiting_the_bus(), asyncio.timeout(expires_at(message) - time.time()):
                 reply = await awaited
@@ -84,6 +97,26 @@ async def request(session: Session, message: AgentMessage, timeout: float | None
         if isinstance(reply.bus, Receipt) and reply.bus.errors:
             raise revive(reply.bus.errors)
     return reply
+
+
+def _check_sender(session: Session, member: str, message: AgentMessage) -> None:
+    """Say now what would otherwise only show as a dead letter."""
+    if session.seals is None:
+        return
+    if message.msg_type is MessageType.FORWARD:
+        if lane_of(message) == "tasks":
+            raise InvalidMessage("under a manifest, pass a task on with task.forward()")
+    elif (sender := folded(message.sender.agent_id)) != member:
+        manifest = session.seals.manifest
+        if not (manifest.may_operate(member) and sender in manifest.members):
+            why = f"{member} cannot sign for {sender[:80]!r}; make {member} the message's sender"
+            raise InvalidMessage(why, code="not_allowed")
+
+
+def _handover_in_hand(message: AgentMessage) -> str | None:
+    handling = current_message.get()
+    is_about_it = handling and asked_id(handling.message) == message.correlation_id
+    return via(handling.message if handling and is_about_it else message).handover
 
 
 def _patience(session: Session, timeout: float | None) -> float:
@@ -105,17 +138,19 @@ def _in_reply(message: AgentMessage) -> tuple[str | None, str | None]:
 
 
 async def _address(
-    session: Session, message: AgentMessage
+    session: Session, member: str, message: AgentMessage
 ) -> tuple[AgentMessage, dict[Address, str | None]]:
     """Every receiver is checked before any is sent to, so a typo sends nothing."""
     if not message.receivers:
         raise InvalidMessage("the message has no receivers; name one, or give a topic=")
     lane, receivers = lane_of(message), []
+    opens_work = lane != "mail" and message.msg_type not in (MessageType.RESPONSE, MessageType.ACK)
+    caller = member if opens_work else None
     addresses: dict[Address, str | None] = {}
     for receiver in message.receivers:
-        agent = await find_agent(session, receiver.agent_id, message.id)
+        agent = await find_agent(session, caller, receiver.agent_id, message.id)
         if agent is None:
-            raise no_route(session, receiver.agent_id)
+            raise no_route(session, caller, receiver.agent_id)
         addresses[session.topology.address(agent, lane)] = agent
         named = receiver.agent_id.lower() == agent
         receivers.append(receiver if named else receiver.model_copy(update={"agent_id": agent}))

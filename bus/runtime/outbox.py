@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from bus.background import Background, unwatched
+from bus.errors import SetupError
 from bus.ledger.committer import Committer
 from bus.ledger.rows import OutboxRow
 from bus.transactions import mail
@@ -41,6 +42,7 @@ class Outbox:
         self._events_bytes = 0
         self._watchers: dict[str, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._complaint = ""
         self._backlog = False
         self._stumbled = False
         self._sending = False
@@ -136,10 +138,25 @@ class Outbox:
                 await asyncio.sleep(0.05)
             for _ in range(len(self._queue)):
                 tickets, parcel = self._queue.popleft()
-                confirmed = await self._transport.publish(parcel)
+                try:  # Now and not earlier, so that it has the key that is current.
+                    signed = (
+                        seals.seal(parcel, self._seat.name)
+                        if (seals := self._seat.seals)
+                        else parcel
+                    )
+                except SetupError as error:
+                    self._cannot_sign(tickets, error)
+                    continue
+                confirmed = await self._transport.publish(signed)
                 confirmed.add_done_callback(partial(self._settled, tickets, parcel))
             if self._backlog and len(self._held) < MAX_HELD // 2 and self._has_room():
                 await self._ledger.transact(self._refill)
+
+    def _cannot_sign(self, tickets: Tickets, error: SetupError) -> None:
+        if error.message != self._complaint:
+            self._complaint = error.message
+            log.error("%s; its messages wait in its ledger", error.message)
+        unwatched(self._ledger.transact(partial(self._postpone, tickets)))
 
     def _refill(self, tx: Tx) -> None:
         me = self._seat.process.id

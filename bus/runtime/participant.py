@@ -41,6 +41,7 @@ class Participant:
         self.seat = Seat(
             name, session.topology, tuning, self._lease.row, kind == "agent", kind == "owner"
         )
+        self.seat.seals = session.seals
         self.ledger = Committer(new_driver(), self._new_tx)
         self.outbox = Outbox(session.transport, self.ledger, self.seat)
         self.active = False
@@ -57,6 +58,7 @@ class Participant:
 
     async def open(self) -> None:
         """Join the ledger, and free the work of neighbours that are certainly dead."""
+        self.session.check_can_act_as(self.name)
         self.seat.ledger_id = await self.ledger.open()
         self._lease.lock()
         async with self.session.in_time(f"{self.name} cannot start", self.ledger):

@@ -11,13 +11,23 @@ from bus.errors import InvalidMessage, Unreachable
 from bus.settings import Tuning
 from bus.transactions.figures import Figures
 from bus.transport.base import Delivery, LinkLost, Nacked, NotSent, Transport
+from bus.trust.seals import Seals
 from bus.wire.envelope import AgentMessage, DeliveryMode, decode, encode, expires_at
-from bus.wire.parcels import Parcel, dead_letter, parcel_for, topic_of
+from bus.wire.parcels import (
+    HANDOVER_HEADER,
+    SIGNATURE_HEADER,
+    TOPIC_HEADER,
+    Parcel,
+    dead_letter,
+    parcel_for,
+    topic_of,
+)
 from bus.wire.topology import REPLAY_HEADER, Address, Topology
 from bus.wire.traces import trace_headers
 
 log = logging.getLogger("bus")
 _PAUSE = 0.05
+_KEPT_IN_A_MOVE = REPLAY_HEADER, SIGNATURE_HEADER, HANDOVER_HEADER
 
 
 class Post:
@@ -28,15 +38,20 @@ class Post:
         tuning: Tuning,
         background: Background,
         figures: Mapping[str, Figures],
+        seals: Seals | None,
     ) -> None:
         self._transport = transport
         self._topology = topology
         self._tuning = tuning
         self._background = background
         self._figures = figures
+        self._seals = seals
 
     def encode(self, message: AgentMessage) -> bytes:
         return encode(message, self._tuning.message_bytes, self._tuning.message_depth)
+
+    def signed(self, parcel: Parcel, member: str) -> Parcel:
+        return self._seals.seal(parcel, member) if self._seals else parcel
 
     async def deliver(self, parcel: Parcel, timeout: float | None, *, confirm: bool = True) -> None:
         """Publish, again if the link drops, until confirmed. Raises Unreachable or Unroutable."""
@@ -66,12 +81,14 @@ class Post:
         return error
 
     def open(self, delivery: Delivery, agent: str) -> AgentMessage | None:
-        """The envelope in a delivery. One that is invalid or has expired is disposed of."""
+        """The envelope in a delivery. One that is invalid, untrusted or late is disposed of."""
         parcel = delivery.parcel
         topic = topic_of(self._topology, parcel)
         limits = self._tuning.message_bytes, self._tuning.message_depth
         try:
             message = decode(parcel.body, *limits, reply_to=parcel.reply_to, topic=topic)
+            if self._seals:
+                message = self._seals.checked(parcel, message, agent)
         except InvalidMessage as error:
             self.discard(delivery, agent, error.code, error.message)
             return None
@@ -106,10 +123,12 @@ class Post:
         """Put a message that came on the wrong one of an agent's keys into the right queue."""
         came = delivery.parcel
         kept: dict[str, object] = {**trace_headers(came.headers)}
-        kept |= {name: came.headers[name] for name in [REPLAY_HEADER] if name in came.headers}
+        kept |= {name: came.headers[name] for name in _KEPT_IN_A_MOVE if name in came.headers}
 
         async def send_and_ack() -> None:
             parcel = parcel_for(message, came.body, address, came.reply_to)
+            if (topic := message.topic) is not None:
+                kept[TOPIC_HEADER] = topic
             await self._insist(replace(parcel, headers={**parcel.headers, **kept}))
             delivery.ack()
 

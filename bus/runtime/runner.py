@@ -19,12 +19,13 @@ from bus.runtime.connection import Bus, session_of
 from bus.runtime.participant import Participant
 from bus.runtime.places import Places
 from bus.runtime.task import Task
-from bus.transactions import callee, recovery, reports
+from bus.transactions import authority, callee, recovery, reports
 from bus.transactions.attempts import Fenced
 from bus.transactions.conversations import Stored
 from bus.transactions.figures import Condition
 from bus.transactions.tx import Tx
 from bus.transport.base import Delivery
+from bus.trust.seals import Untrusted
 from bus.wire import codec
 from bus.wire.artifacts import checksum_fault
 from bus.wire.context import State
@@ -102,6 +103,8 @@ class Runner:
 
         def store(tx: Tx) -> None:
             work = work_of(message, name, self._agent.budget)
+            if tx.seat.seals:
+                authority.check_request(tx.seat.seals, message, work, name)
             row = callee.accept(tx, work, message, body, self._agent.deadline)
             tx.after(delivery.ack)
             tx.after(partial(stored_as, row, work))
@@ -117,7 +120,9 @@ class Runner:
         def on_failure(done: asyncio.Future[None]) -> None:
             if error := done.exception():
                 self.places.give_back()
-                if not isinstance(error, Unreachable):  # That is a close: it will come again.
+                if isinstance(error, Untrusted):
+                    self._session.post.discard(delivery, name, error.code, error.message)
+                elif not isinstance(error, Unreachable):  # That is a close: it will come again.
                     self._session.post.discard(delivery, name, "unprocessable", repr(error))
 
         storing = self._participant.transact(store)

@@ -5,11 +5,12 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import TYPE_CHECKING
 from uuid import UUID, uuid4
 
 from bus.background import Background
 from bus.checks import Checker
-from bus.errors import InvalidMessage, Unreachable
+from bus.errors import InvalidMessage, SetupError, Unreachable
 from bus.ledger.committer import Committer
 from bus.runtime.directory import Directory
 from bus.runtime.places import Suspects
@@ -20,10 +21,14 @@ from bus.transactions.figures import Figures
 from bus.transactions.tx import EVERYTHING, Tx
 from bus.transport import transport_for
 from bus.transport.base import Consumer, Delivery, Subscription
+from bus.trust.seals import Seals, Untrusted
 from bus.wire.envelope import AgentMessage, MessageType, compose, decode
 from bus.wire.notes import Receipt, Wake
-from bus.wire.parcels import parcel_for
+from bus.wire.parcels import Parcel, parcel_for
 from bus.wire.topology import Topology, to_queue
+
+if TYPE_CHECKING:
+    from bus.trust.folder import Trust
 
 log = logging.getLogger("bus")
 MAX_REQUESTS = 100_000
@@ -35,7 +40,9 @@ class Session:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tuning = settings.tuning
-        self.topology = Topology(settings.team)
+        self.trust = _trust_in(settings)
+        self.topology = Topology(self.trust.manifest.id if self.trust else settings.team)
+        self.seals = Seals(self.trust, self.topology) if self.trust else None
         self.process = uuid4().hex[:16]
         self.queue = self.topology.process_queue(self.process)
         self.background = Background()
@@ -44,10 +51,15 @@ class Session:
         self.suspects = Suspects()
         self.transport = transport_for(settings, self.topology)
         self.figures: dict[str, Figures] = {}  # For each agent that is served here.
-        self.post = Post(self.transport, self.topology, self.tuning, self.background, self.figures)
-        self.directory = Directory(self.transport, self.post, self.topology, self.tuning)
+        self.post = Post(
+            self.transport, self.topology, self.tuning, self.background, self.figures, self.seals
+        )
+        self.directory = Directory(
+            self.transport, self.post, self.topology, self.tuning, self.seals
+        )
         self.closed = False
         self._replies: dict[UUID, asyncio.Future[AgentMessage]] = {}
+        self._asked: dict[UUID, set[str]] = {}
         self._wakes: dict[str, set[str]] = {}
         self._consumer: Consumer | None = None
 
@@ -59,6 +71,8 @@ class Session:
             await self.directory.open()
         self.transport.on_reconnect.append(lambda: self.signals.fire([EVERYTHING]))
         self.background.spawn(self._watch_loop())
+        if self.trust:
+            self.background.spawn(self._watch_trust(self.trust))
 
     async def close(self) -> None:
         self.closed = True
@@ -100,6 +114,20 @@ class Session:
             yield reply
         finally:
             del self._replies[message_id]
+            self._asked.pop(message_id, None)
+
+    def note_asked(self, message_id: UUID, agent: str) -> None:
+        """Under a manifest, a reply to this message then counts only from that agent."""
+        if self.seals and message_id in self._replies:
+            self._asked.setdefault(message_id, set()).add(agent)
+
+    def may_call(self, caller: str, agent: str) -> bool:
+        return self.trust is None or self.trust.manifest.may_call(caller, agent)
+
+    def check_can_act_as(self, name: str) -> None:
+        """Raises SetupError at once, for what would otherwise fail at the first message."""
+        if self.trust:
+            self.trust.sign(name, b"")
 
     def wake(self, peers: Iterable[str], subjects: set[str]) -> None:
         """Signal the other processes on a ledger. Whatever piles up meanwhile goes as one."""
@@ -131,6 +159,8 @@ class Session:
         try:
             limits = self.tuning.message_bytes, self.tuning.message_depth
             message = decode(parcel.body, *limits, reply_to=parcel.reply_to)
+            if self.seals and not isinstance(message.bus, Wake):  # Which only says "look again".
+                message = self._checked_reply(self.seals, parcel, message)
         except InvalidMessage as error:
             self.post.discard(delivery, self.process, error.code, error.message)
             return
@@ -141,6 +171,19 @@ class Session:
             reply = self._replies.get(message.correlation_id or message.id)
             if reply and not reply.done():
                 reply.set_result(message)
+
+    def _checked_reply(self, seals: Seals, parcel: Parcel, reply: AgentMessage) -> AgentMessage:
+        reply = seals.checked(parcel, reply, None)
+        asked = self._asked.get(reply.correlation_id or reply.id)
+        if asked and not seals.may_answer(reply, asked):
+            why = f"it is from {reply.sender.agent_id}, and {', '.join(sorted(asked))} was asked"
+            raise Untrusted(why, code="not_allowed")
+        return reply
+
+    async def _watch_trust(self, trust: "Trust") -> None:
+        while True:
+            await asyncio.sleep(min(self.tuning.heartbeat, 1))
+            trust.refresh()
 
     async def _watch_loop(self) -> None:
         pause = min(self.tuning.heartbeat / 4, 1)
@@ -154,6 +197,20 @@ class Session:
                     "put blocking code in a plain `def` handler or step, which runs in a thread",
                     lag,
                 )
+
+
+def _trust_in(settings: Settings) -> "Trust | None":
+    if settings.trust is None:
+        return None
+    from bus.trust.folder import Trust
+
+    trust = Trust(settings.trust)
+    if settings.team not in ("", trust.manifest.id):
+        raise SetupError(
+            f"the manifest in {settings.trust} is team {trust.manifest.id}'s, not "
+            f"{settings.team}'s; unset BUS_TEAM, or give that team's folder"
+        )
+    return trust
 
 
 def closed_error() -> Unreachable:

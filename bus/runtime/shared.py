@@ -66,6 +66,8 @@ class Shared:
         else:
             op = ids.derive(attempt.identify("read", key, branch.get()))
         note = Share(root=work.chain[0].task, op=op, key=key, caller=work.caller)
+        if attempt.participant.seat.seals:
+            note = note.model_copy(update={"chain": work.chain})
         body = attempt.past.memos.get(sharing.memo_name(op)) or await self._ask(note, update)
         answer = orjson.loads(body)
         if errors := answer.get("errors"):

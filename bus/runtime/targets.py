@@ -12,20 +12,22 @@ from bus.wire.names import is_name
 
 
 async def find_agent(
-    session: Session, target: str, task_id: UUID, chain: Sequence[str] = ()
+    session: Session, caller: str | None, target: str, task_id: UUID, chain: Sequence[str] = ()
 ) -> str | None:
-    """The agent that a name, `role:x` or `skill:x` means."""
+    """The agent that a name, `role:x` or `skill:x` means, among those that `caller` may call."""
     directory = session.directory
     if routing.is_selector(target):
-        if found := routing.select(target, directory.agents(), task_id, chain):
+        if found := routing.select(target, directory.agents(caller=caller), task_id, chain):
             return found
         # It may have started a moment ago. A miss counts only against a directory that is current.
         while not await directory.sync():
             await asyncio.sleep(0.1)
-        return routing.select(target, directory.agents(), task_id, chain)
+        return routing.select(target, directory.agents(caller=caller), task_id, chain)
     if not is_name(target):
         return None
     name = target.lower()
+    if caller and not session.may_call(caller, name):
+        return None
     if (member := directory.member(name)) and not member.retired:
         return name
     for lane in ("tasks", "inbox"):  # An agent in another language need not publish a card.
@@ -34,8 +36,13 @@ async def find_agent(
     return None
 
 
-def no_route(session: Session, target: str) -> NoRoute:
-    others = [agent for agent in session.directory.agents() if agent.name != target.lower()]
+def no_route(session: Session, caller: str | None, target: str) -> NoRoute:
+    is_member = session.trust is not None and target.lower() in session.trust.manifest.members
+    if caller and is_member and not session.may_call(caller, target.lower()):
+        return NoRoute(routing.no_link(caller, target.lower()).message)
+    others = [
+        agent for agent in session.directory.agents(caller=caller) if agent.name != target.lower()
+    ]
     return routing.no_route(target, session.topology.team, others)
 
 

@@ -29,6 +29,7 @@ from bus.runtime.threads import blocking_in_threads, running_loop
 from bus.transactions import attempts, reports, retries
 from bus.transactions.conversations import Stored
 from bus.transactions.tx import Tx
+from bus.trust.identity import caller_in, resolved
 from bus.wire.artifacts import Artifact
 from bus.wire.codec import clip
 from bus.wire.context import Assignment, Budget, Button, Origin, Route
@@ -68,8 +69,10 @@ class Task:
         self.context: ExecutionContext = work.request.context
         self.agent: str = attempt.participant.name
         self.bus = bus
-        self.caller: str = work.caller
-        self.origin: Origin = work.origin
+        trust = attempt.participant.session.trust
+        manifest = trust.manifest if trust else None
+        self.caller = caller_in(manifest, work.caller)
+        self.origin: Origin = resolved(manifest, work.origin)
         self.requester: str | None = work.requester
         self.trace_id: str = work.trace.id
         self.conversation: str = work.conversation or self.id

@@ -61,6 +61,6 @@ def record_usage(tx: Tx, row: TaskRow, chain: Sequence[Hop], in_step: int, loose
 
 def step_refusal(tx: Tx, row: TaskRow, chain: Sequence[Hop]) -> Failure | None:
     """Whether the tokens have run out, by the keeper's word or by this task's own count."""
-    if notices := tx.store.notices(row.id, EXHAUSTED):
+    if notices := tx.store.notices(f"{row.id}/{chain[0].agent}", EXHAUSTED):
         return Failure.model_validate_json(notices[0])
     return token_refusal(chain, {hop.task: Spent(tokens=row.tokens) for hop in chain})

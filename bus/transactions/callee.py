@@ -6,6 +6,7 @@ from dataclasses import replace
 from bus.errors import Conflict, InvalidMessage
 from bus.ledger.rows import UPDATES_PER_EPOCH, TaskRow
 from bus.rules.ids import task_ref
+from bus.rules.routing import no_link
 from bus.rules.work import Work
 from bus.transactions import caller, conversations, holds, permits, reports, retries
 from bus.transactions.tx import Tx
@@ -39,6 +40,10 @@ def accept(
     row.expects = int(work.request.expectations is not None)
     tx.store.insert(row)
     tx.store.set_body(row.ref, "request", body)
+    if (seals := tx.seat.seals) and not seals.manifest.may_call(work.caller, tx.seat.name):
+        refusal = no_link(work.caller, tx.seat.name)
+        finish(tx, row, stopped(State.REJECTED, refusal, tx.seat.name, task_id))
+        return None
     if work.retry_of:
         retries.inherit(tx, row, work)
     if work.bare:
@@ -57,7 +62,7 @@ def accept(
 def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
     """Write the final state, send the result, and cancel the children that are still open."""
     agent, tuning = tx.seat.name, tx.seat.tuning
-    all_children, notices = tx.store.children(row.ref), tx.store.all_notices(row.id)
+    all_children, notices = tx.store.children(row.ref), tx.store.all_notices(row)
     # A detached child that still awaits our write could never be sent.
     children = [c for c in all_children if not c.detached or (c.writes and not c.admitted)]
     if ending.out_of_time or tx.now >= row.deadline:
@@ -114,7 +119,7 @@ def stop(tx: Tx, task_id: str, message: AgentMessage, signal: ControlSignal) -> 
         owner = (note and note.caller) or sender
         home = (note and note.reply_to) or reply_to
         row = _new_row(tx, task_id, owner, home, tx.now + tx.seat.tuning.deadline)
-        row.bare = int(note is None)
+        row.bare = int(note is None and tx.seat.may_operate(sender))  # Then it stops anyone's.
         row.expires_at = max(row.expires_at, expires_at(message))
         tx.store.insert(row)
     if note and reply_to:
@@ -144,7 +149,7 @@ def attach(tx: Tx, task_id: str, message: AgentMessage, note: Attach) -> None:
         reports.repeat_updates(tx, row, address, note.after)
     else:  # It may still be in the queue.
         until = max(expires_at(message), tx.now + seat.tuning.deadline)
-        reports.watch(tx, task_id, queue, until)
+        reports.watch(tx, early_record(tx, task_id, sender, note.caller), queue, until)
         tx.post(tx.note(Progress(state=State.SUBMITTED, seq=0), sender, task_id, until), address)
 
 
@@ -153,7 +158,14 @@ def find(tx: Tx, task_id: str, sender: str, named_caller: str | None) -> TaskRow
     rows = tx.store.tasks_with_id(task_id)
     if named_caller:
         return _sent_by(rows, named_caller)
-    return _sent_by(rows, sender) or next(iter(rows), None)
+    return _sent_by(rows, sender) or next(iter(rows if tx.seat.may_operate(sender) else ()), None)
+
+
+def early_record(tx: Tx, task_id: str, sender: str, named_caller: str | None) -> str:
+    """Where to keep what has overtaken its task. Only an operator's is for any caller's task."""
+    if named_caller is None and tx.seat.may_operate(sender):
+        return task_id
+    return task_ref(task_id, named_caller or sender)
 
 
 def _blame(ending: Ending, task_id: str) -> dict[str, str | None]:
@@ -216,7 +228,7 @@ def _inform(tx: Tx, row: TaskRow, queue: str, kind: str) -> None:
         assert address
         reports.repeat_result(tx, row, address)
     elif queue != row.reply_to or (row.bare and kind == reports.WATCHER):
-        reports.watch(tx, row.id, queue, row.expires_at, kind)
+        reports.watch(tx, row.ref, queue, row.expires_at, kind)
 
 
 def _result(tx: Tx, row: TaskRow, ending: Ending, until: float) -> AgentMessage:

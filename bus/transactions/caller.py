@@ -179,6 +179,10 @@ def on_verdict(tx: Tx, call_id: str, verdict: Verdict) -> None:
     row = tx.store.get(CallRow, call_id)
     if row is None or row.admitted:
         return
+    if verdict.admission and row.ended_at is None:
+        request = stored(tx.store.request(row.id))
+        terms = terms_of(request).model_copy(update={"admission": verdict.admission})
+        tx.store.set_body(row.id, "request", request.model_copy(update={"bus": terms}).to_json())
     if row.ended_at is not None:
         if verdict.refusal is None:  # A repeated question was admitted after we had withdrawn.
             tx.tell(verdict.chain[0].agent, Closed(chain=verdict.chain), row.id, row.expires_at)

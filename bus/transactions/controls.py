@@ -24,7 +24,8 @@ def on_control(tx: Tx, subject: UUID | None, message: AgentMessage, signal: Cont
         callee.stop(tx, task_id, message, signal)
         return
     note = message.bus if isinstance(message.bus, Control) else None
-    row = callee.find(tx, task_id, folded(message.sender.agent_id), note.caller if note else None)
+    sender, named = folded(message.sender.agent_id), note.caller if note else None
+    row = callee.find(tx, task_id, sender, named)
     error = new_task = None
     if signal.signal is Signal.RETRY:
         try:
@@ -32,7 +33,8 @@ def on_control(tx: Tx, subject: UUID | None, message: AgentMessage, signal: Cont
         except Refused as refusal:
             error = refusal
     else:
-        holds.on_signal(tx, task_id, message, signal)
+        record = row.ref if row else callee.early_record(tx, task_id, sender, named)
+        holds.on_signal(tx, record, message, signal)
         if row and row.ended_at is None:
             tx.touch(row.ref)
             if not holds.refresh(tx, row) and note and note.source == "own":

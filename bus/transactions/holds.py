@@ -71,7 +71,7 @@ def look_at_intake(tx: Tx) -> None:
 
 def refresh(tx: Tx, row: TaskRow) -> bool:
     """Bring an open task in line with its switches. Returns whether that changed it."""
-    switches = tx.store.holds(row.id)
+    switches = tx.store.holds(row.ref)
     for hold in switches:
         if hold.expires_at < row.expires_at:  # Its sender need not know the task's deadline.
             tx.store.update(hold, expires_at=row.expires_at)

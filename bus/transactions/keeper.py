@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from bus.ledger.rows import MemberRow, ScopeRow
 from bus.rules.admission import Judgement, Spent, admit, capped, is_stuck, token_refusal
 from bus.transactions.tx import Tx
+from bus.trust import chains
 from bus.wire.context import Failure, Hop
 from bus.wire.notes import Exhausted, Verdict
 
@@ -123,7 +124,14 @@ def _let_in(tx: Tx, root: UUID) -> None:
 
 
 def _answer(tx: Tx, chain: Chain, refusal: Failure | None, until: float) -> None:
-    tx.tell(chain[-2].agent, Verdict(chain=chain, refusal=refusal), chain[-1].task, until)
+    seals = tx.seat.seals
+    admission = chains.admission(seals, chain) if seals and refusal is None else None
+    tx.tell(
+        chain[-2].agent,
+        Verdict(chain=chain, refusal=refusal, admission=admission),
+        chain[-1].task,
+        until,
+    )
 
 
 def _member(tx: Tx, chain: Chain) -> MemberRow | None:

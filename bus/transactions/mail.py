@@ -8,6 +8,7 @@ from typing import TypeVar
 from bus.ledger.rows import CallRow
 from bus.rules.routing import subject_of
 from bus.transactions import (
+    authority,
     callee,
     caller,
     controls,
@@ -37,6 +38,13 @@ def run(tx: Tx, job: Callable[[Tx], T]) -> T:
     while tx.to_self:
         handle(tx, tx.to_self.popleft(), b"")
     return result
+
+
+def receive(tx: Tx, message: AgentMessage, body: bytes) -> bool:
+    """Raises Untrusted, before anything is written."""
+    if tx.seat.seals:
+        authority.check_mail(tx, tx.seat.seals, message)
+    return handle(tx, message, body)
 
 
 def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
@@ -81,7 +89,8 @@ def handle(tx: Tx, message: AgentMessage, body: bytes) -> bool:
         case _, notes.Verdict() as note:
             caller.on_verdict(tx, task_id, note)
         case _, notes.Exhausted(refusal=refusal):
-            tx.store.add_notice(task_id, EXHAUSTED, refusal.model_dump_json(), until)
+            record = f"{task_id}/{folded(message.sender.agent_id)}"
+            tx.store.add_notice(record, EXHAUSTED, refusal.model_dump_json(), until)
         case _:
             return False
     return True

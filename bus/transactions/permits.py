@@ -22,17 +22,17 @@ def repeat(tx: Tx, row: TaskRow) -> None:
 
 
 def is_answered(tx: Tx, row: TaskRow, number: int) -> bool:
-    hold = tx.store.get(HoldRow, row.id, _OWNER)
+    hold = tx.store.get(HoldRow, row.ref, _OWNER)
     return hold is not None and hold.answers >= number
 
 
 def owner_is_silent(tx: Tx, row: TaskRow) -> None:
     """Show the wait, and pause the descendants. The stamp stays, so any new ruling ends it."""
     why = f"held until its owner {row.caller} answers"
-    if hold := tx.store.get(HoldRow, row.id, _OWNER):
+    if hold := tx.store.get(HoldRow, row.ref, _OWNER):
         tx.store.update(hold, why=hold.why or why)
     else:
-        tx.store.insert(HoldRow(record=row.id, source=_OWNER, why=why, expires_at=row.expires_at))
+        tx.store.insert(HoldRow(record=row.ref, source=_OWNER, why=why, expires_at=row.expires_at))
     holds.refresh(tx, row)
 
 

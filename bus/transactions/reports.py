@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import TypeAdapter
 
-from bus.ledger.rows import HoldRow, TaskRow
+from bus.ledger.rows import TaskRow
 from bus.transactions.tx import Tx
 from bus.wire.context import Prompt, State
 from bus.wire.envelope import stored
@@ -35,7 +35,7 @@ def announce(tx: Tx, row: TaskRow) -> None:
 
 def restate(tx: Tx, row: TaskRow) -> None:
     """The caller learns of anyone's pause, to repeat it to a ledger that takes over."""
-    own = tx.store.get(HoldRow, row.id, "own")
+    own = next((hold for hold in tx.store.holds(row.ref) if hold.source == "own"), None)
     _update(tx, row, read_prompts(row.prompts), switch=(own.stamp, own.why) if own else None)
 
 
@@ -63,7 +63,7 @@ def audience(
     tx: Tx, row: TaskRow, *, for_result: bool, notices: list[tuple[str, str]] | None = None
 ) -> set[Address]:
     kinds = (WATCHER, BARE_WATCHER) if for_result else (WATCHER,)
-    notices = tx.store.all_notices(row.id) if notices is None else notices
+    notices = tx.store.all_notices(row) if notices is None else notices
     addresses = {to_queue(queue) for kind, queue in notices if kind in kinds}
     home = tx.seat.topology.reply_address(row.reply_to, row.caller, "mail")
     # A bare cancel that overtook its task is not answered: the request will be, when it comes.
@@ -72,10 +72,10 @@ def audience(
     return addresses
 
 
-def watch(tx: Tx, task_id: str, queue: str, expires_at: float, kind: str = WATCHER) -> None:
-    tx.store.add_notice(task_id, kind, queue, expires_at)
-    for oldest in tx.store.notices(task_id, kind)[MAX_WATCHERS:]:
-        tx.store.drop_notice(task_id, kind, oldest)
+def watch(tx: Tx, record: str, queue: str, expires_at: float, kind: str = WATCHER) -> None:
+    tx.store.add_notice(record, kind, queue, expires_at)
+    for oldest in tx.store.notices(record, kind)[MAX_WATCHERS:]:
+        tx.store.drop_notice(record, kind, oldest)
 
 
 def repeat_result(tx: Tx, row: TaskRow, address: Address) -> None:

@@ -41,7 +41,9 @@ def on_retry(tx: Tx, row: TaskRow | None, message: AgentMessage) -> UUID | None:
     else:
         new_id = _reopen(tx, row, missed=bool(note and note.missed))
         if note is None and (reply_to := via(message).reply_to):
-            reports.watch(tx, str(new_id), reply_to, row.expires_at, reports.BARE_WATCHER)
+            reports.watch(
+                tx, f"{new_id}/{row.sender}", reply_to, row.expires_at, reports.BARE_WATCHER
+            )
     tx.store.add_notice(seen, "retry", str(new_id or ""), row.expires_at)
     return new_id
 

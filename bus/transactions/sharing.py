@@ -55,9 +55,16 @@ def on_shared(tx: Tx, task_id: str, note: Shared) -> None:
 def on_bare_update(tx: Tx, row: TaskRow, message: AgentMessage) -> None:
     """A ContextUpdate about one of this agent's tasks, from outside the tree."""
     if request := tx.store.request(row.ref):
-        root = work_of(stored(request), tx.seat.name, None).chain[0]
+        chain = work_of(stored(request), tx.seat.name, None).chain
+        root = chain[0]
         op = ids.derive("shared", folded(message.sender.agent_id), str(message.id))
-        tx.tell(root.agent, Share(root=root.task, op=op), row.id, row.expires_at, message.payload)
+        tx.tell(
+            root.agent,
+            Share(root=root.task, op=op, chain=chain if tx.seat.seals else ()),
+            row.id,
+            row.expires_at,
+            message.payload,
+        )
 
 
 def _apply_once(

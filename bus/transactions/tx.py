@@ -13,6 +13,7 @@ from bus.ledger.rows import CallRow, OutboxRow, ProcessRow, TaskRow
 from bus.ledger.store import Store
 from bus.settings import Tuning
 from bus.transactions.figures import Figures
+from bus.trust.seals import Seals
 from bus.wire import events
 from bus.wire.codec import clip
 from bus.wire.envelope import AgentMessage, MessageType, compose
@@ -33,6 +34,7 @@ class Seat:
     process: ProcessRow
     is_agent: bool
     is_owner: bool = False
+    seals: Seals | None = None
     paused: str | None = None  # Why the agent takes no tasks.
     ledger_id: str = ""
     epoch: int = 1
@@ -71,6 +73,9 @@ class Seat:
         return compose(
             MessageType.ACK, self.name, to, payload, ttl=ttl, correlation_id=task_id, note=note
         )
+
+    def may_operate(self, sender: str) -> bool:
+        return self.seals is None or self.seals.manifest.may_operate(sender)
 
     def ticket(self) -> str:
         """The id for an outbox row. They sort in the order of issue."""

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, PrivateAttr, TypeAdapter
 
 from bus.wire.context import Name
-from bus.wire.fields import Count, Model, Timestamp
+from bus.wire.fields import Count, Model, Timestamp, optional
 
 
 class Card(Model):
@@ -33,6 +33,8 @@ class Card(Model):
     unsent_age: Count = 0  # Of the oldest, in seconds.
     problem: str = ""  # Why its ledger cannot be written.
 
+    _signed: tuple[str, str] | None = PrivateAttr(default=None)
+
 
 class Roster(Model):
     """Every card that one reader knows, so that a newcomer need only read the stream's end."""
@@ -40,6 +42,8 @@ class Roster(Model):
     v: Literal[1] = 1
     kind: Literal["roster"] = "roster"
     cards: tuple[Card, ...]
+    # Under a manifest, in place of those: each card's own text, and its signature header.
+    signed: tuple[tuple[str, str], ...] = optional(())
 
 
 DIRECTORY_ENTRY: TypeAdapter[Card | Roster] = TypeAdapter(

@@ -60,8 +60,19 @@ class Origin(Model):
     agent: str = ""
     conversation: Label | None = None
     person: Label | None = None
+    account: Label | None = optional()  # As `platform:instance/user-id`.
     display_name: Label | None = None
     one_to_one: StrictBool | None = None
+
+
+class Seal(Model):
+    """What the delegator of a hop has signed. The hop's agent may lower the budget."""
+
+    by: Name
+    deadline: Timestamp
+    budget: Limits
+    origin: Label | None = optional()  # On a root: a digest of the origin and the requester.
+    signature: Label
 
 
 class Hop(Model):
@@ -72,6 +83,7 @@ class Hop(Model):
     budget: Limits = Field(default_factory=Limits)
     detached: StrictBool = False
     fork: StrictBool = optional(False)  # Its parent's agent runs it, and that is no new visit.
+    seal: Seal | None = optional()
     follows: UUID | None = optional()  # It starts only when that task has ended.
     follows_until: Timestamp | None = optional()  # That task's deadline.
 

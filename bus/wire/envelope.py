@@ -108,6 +108,8 @@ class Via:
     reply_to: str | None = None
     topic: str | None = None
     queue: str | None = None  # Set on an answer to a message that had a reply address.
+    signer: str | None = None
+    handover: str | None = None  # What lets a forwarded request's receiver answer it.
     source: tuple[object, bytes] | None = None  # The payload, and the bytes it was read from.
 
 
@@ -267,7 +269,7 @@ def answering(
     answer = compose(
         msg_type, sender, original.sender, payload, correlation_id=asked_id(original), note=note
     )
-    return routed(answer, Via(queue=via(original).reply_to))
+    return routed(answer, Via(queue=via(original).reply_to, handover=via(original).handover))
 
 
 def decode(

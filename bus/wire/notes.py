@@ -12,7 +12,8 @@ from bus.wire.payloads import Expectations
 VERSION = 1
 MAX_STEERING_TEXT = 65_536
 Source = Literal["own", "above", "owner"]
-Chain = Annotated[tuple[Hop, ...], Field(min_length=1)]
+AnyChain = tuple[Hop, ...]
+Chain = Annotated[AnyChain, Field(min_length=1)]
 
 
 class _Note(Model):
@@ -44,6 +45,7 @@ class Terms(_Note):
     turn: Count = optional(0)
     retry_of: UUID | None = optional()
     bare: StrictBool = optional(False)  # A retry of a bare request, to be answered like one.
+    admission: Label | None = optional()  # The keeper's signature, under a manifest.
     route: Route | None = optional()
     environment: dict[str, str] | None = optional()
     assignment: Assignment | None = optional()
@@ -133,6 +135,7 @@ class Share(_Note):
 
     kind: Literal["share"] = "share"
     root: UUID
+    chain: AnyChain = optional(())  # That of the task which asks, under a manifest.
     op: UUID
     key: Key | None = None
     caller: str | None = None  # That of the task which asks. With none, no answer is sent.
@@ -176,6 +179,7 @@ class Verdict(_Note):
     kind: Literal["verdict"] = "verdict"
     chain: Annotated[tuple[Hop, ...], Field(min_length=2)]
     refusal: Failure | None = None
+    admission: Label | None = optional()
 
 
 class Usage(_Note):

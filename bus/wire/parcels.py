@@ -11,6 +11,8 @@ from bus.wire.topology import MODE_HEADER, Address, Topology, to_queue
 from bus.wire.traces import trace_headers
 
 Headers = Mapping[str, object]
+SIGNATURE_HEADER = "bus-signature"
+HANDOVER_HEADER = "bus-handover"
 TOPIC_HEADER = "bus-topic"  # On a publish that is sent again to one subscriber alone.
 QUEUE_HEADER = "bus-queue"  # On the dead letter of a replica's own copy: that replica's queue.
 
@@ -58,6 +60,12 @@ def from_queue(parcel: Parcel, queue: str) -> Parcel:
     return replace(parcel, headers={**parcel.headers, QUEUE_HEADER: queue})
 
 
+def with_handover(parcel: Parcel, handover: str | None) -> Parcel:
+    if handover is None:
+        return parcel
+    return replace(parcel, headers={**parcel.headers, HANDOVER_HEADER: handover})
+
+
 def dead_letter(
     topology: Topology, parcel: Parcel, reason: str, detail: str, agent: str, at: float
 ) -> Parcel:
@@ -75,6 +83,8 @@ def dead_letter(
         "bus-key": address.key,
         "bus-at": int(at),
     }
+    if isinstance(signature := parcel.headers.get(SIGNATURE_HEADER), str):
+        headers[SIGNATURE_HEADER] = clip(signature, 1000)
     if isinstance(queue := parcel.headers.get(QUEUE_HEADER), str):
         headers[QUEUE_HEADER] = clip(queue, MAX_KEY_BYTES)
     return replace(
