@@ -31,6 +31,7 @@ _BUILT_IN = {
     "skip": ("bus.cli.signals:skip", "Stop a task, so that its parent can go on."),
     "tail": ("bus.cli.tail:tail", "Follow the team's events and publishes."),
     "tasks": ("bus.cli.history:tasks", "List tasks, by agent, state or age."),
+    "team": ("bus.cli.manifest:team", "Make and change a team's signed manifest and keys."),
 }
 
 

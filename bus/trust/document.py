@@ -1,10 +1,12 @@
 """Changes to a manifest's text that leave its comments and its layout as they are."""
 
+import re
+import tomllib
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from typing import Any
 
 import tomlkit
-from tomlkit.items import Comment, Table
 
 from bus.trust.parsing import FORMAT
 
@@ -41,31 +43,30 @@ class Document:
         self._top["version"] = version
 
     def set_member(self, name: str, fields: Mapping[str, object]) -> None:
-        if "members" not in self._top:
-            self._top["members"] = tomlkit.table(is_super_table=True)
         if written := self._spelling(name):
             for key, value in fields.items():
                 self._top["members"][written][key] = value
-        else:
+            return
+        # tomlkit would put a new table in the midst of dotted keys, which then fall into it.
+        longer = f"{self.text().rstrip()}\n\n[members.{name}]\n{tomlkit.dumps(fields)}"
+        if _data(longer):
+            self._top = tomlkit.parse(longer)
+        else:  # The members are one inline table.
             self._top["members"][name] = dict(fields)
 
     def remove_member(self, name: str) -> None:
-        members, written = self._top["members"], self._spelling(name)
-        table = members[written]
-        body = table.value.body if isinstance(table, Table) else []
-        # The parser files the comments above a table under the table before it.
-        last_key = max((index for index, (key, _) in enumerate(body) if key), default=0)
-        below = [item for _, item in body[last_key + 1 :]]
-        if not any(isinstance(item, Comment) for item in below):
-            del members[written]
-            return
-        before = self.text()
-        table.comment(mark := f"removing {id(table)}")
-        marked = self.text()
-        start = marked.rfind("\n", 0, marked.index(mark)) + 1
-        end = before.index("\n", start) + 1 + len(table.as_string())
-        comments = "".join(item.as_string() for item in below).lstrip("\n")
-        self._top = tomlkit.parse(before[:start] + comments + before[end:])
+        """tomlkit would also take the comments below its table, which are about the next one."""
+        text, written = self.text(), self._spelling(name)
+        del self._top["members"][written]
+        header = rf"""^[ \t]*\[ *members *\. *["']?{written}["']? *\].*"""
+        body = r"(?:\n(?![ \t]*\[).*)*"
+        if found := re.search(header + body, text, re.MULTILINE):
+            lines = reversed(found[0].split("\n"))
+            below = list(takewhile(lambda line: line.strip()[:1] in ("", "#"), lines))
+            rest = "\n".join(reversed(below)) + text[found.end() :]
+            shorter = text[: found.start()] + rest.lstrip("\n")
+            if _data(shorter) == _data(self.text()):
+                self._top = tomlkit.parse(shorter)
 
     def append(self, key: str, item: str) -> None:
         if key not in self._top:
@@ -81,4 +82,12 @@ class Document:
                 del items[index]
 
     def _spelling(self, name: str) -> str | None:
-        return next((written for written in self._top["members"] if written.lower() == name), None)
+        members = self._top.get("members", {})
+        return next((written for written in members if written.lower() == name), None)
+
+
+def _data(text: str) -> dict[str, Any] | None:
+    try:
+        return {"members": {}} | tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        return None

@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from bus.errors import SetupError
 from bus.trust.editions import highest_seen
@@ -21,9 +20,6 @@ from bus.trust.parsing import ARROW, link_ends, normal_end, parse_manifest
 from bus.trust.signed import Signed, check_same_team, check_unexpired, signed_file
 from bus.trust.source import CODE, shown
 from bus.wire.names import checked_name
-
-if TYPE_CHECKING:
-    from bus.trust.document import Document
 
 Folder = str | os.PathLike[str]
 OPERATOR = "operator"
@@ -138,7 +134,7 @@ def sign(folder: Folder) -> Manifest:
     from bus.trust.document import Document
 
     with _locked(files):
-        team_key, draft = _team_key(files), _checked(files, read_source(files))
+        team_key, draft = _team_key(files), _checked(files, _read_source(files))
         known = [seen] if (seen := highest_seen(team_key.public)) else []
         version, current = draft.manifest.version + 1, None
         with suppress(SetupError):  # Signing is how a lost or damaged team.signed is mended.
@@ -147,19 +143,37 @@ def sign(folder: Folder) -> Manifest:
             version = draft.manifest.version
         if current and all(e == draft.edition or e.version < current.version for e in known):
             return draft.manifest
-        for edition in known:
-            check_same_team(draft.manifest.id, edition.id, str(files.source))
-            version = max(version, edition.version + 1)
+        if known:
+            check_same_team(draft.manifest.id, known[0].id, str(files.source))
+        version = max([version, *(edition.version + 1 for edition in known)])
         document = Document(draft.text)
         document.set_version(version)
         return _publish(files, _checked(files, document.text()), team_key)
 
 
-def read_source(files: Files) -> str:
+def check(folder: Folder) -> Manifest:
+    """Raise the first fault of a folder, which needs neither team.toml nor team.key."""
+    require("nacl")
+    files = Files(Path(folder).expanduser())
+    draft = _checked(files, _read_source(files)) if files.source.exists() else None
+    signed = acceptable(files, files.read_anchor())
+    if draft:
+        _check_reviewed(files, draft.text, signed)
+    if files.team_key.exists():
+        _team_key(files)
+    for name, path in files.member_keys().items():
+        member = signed.manifest.members.get(name)
+        if not member or {key.public for key in read_keys(path)}.isdisjoint(member.keys):
+            fix = "copy the newest team.signed and key here, or delete it if its member has left"
+            raise fault(path, f"the manifest does not know this key; {fix}")
+    return signed.manifest
+
+
+def _read_source(files: Files) -> str:
     return read_text(files.source, _ELSEWHERE)
 
 
-def check_reviewed(files: Files, text: str, signed: Signed) -> None:
+def _check_reviewed(files: Files, text: str, signed: Signed) -> None:
     if text != signed.text:
         raise SetupError(
             f"{files.source} has edits that are not signed; review them, then run `bus team sign`",
@@ -172,18 +186,19 @@ class _Change:
         from bus.trust.document import Document
 
         self.files, self._team_key = files, _team_key(files)
-        self._before = _checked(files, read_source(files))
-        check_reviewed(files, self._before.text, acceptable(files, self._team_key.public))
+        self._before = _checked(files, _read_source(files))
+        _check_reviewed(files, self._before.text, acceptable(files, self._team_key.public))
         self.manifest = self._before.manifest
-        self.document: Document = Document(self._before.text)
+        self.document = Document(self._before.text)
         self._key_files: dict[Path, list[PrivateKey]] = {}
 
     def new_key(self, name: str, known: tuple[str, ...]) -> str:
-        """A rotated key file keeps the known keys, for processes that get it before the manifest."""
+        """The file keeps the known keys, for a process that gets it before the manifest."""
         path = self.files.member_keys().get(name)
         held = read_keys(path) if path else []
-        if held and not known:
-            return held[0].public
+        if path and not known:  # It may be a removed member's, and stolen.
+            fix = f"delete it, or use it with --key {held[0].public}"
+            raise fault(path, f"a key is here already; {fix}")
         keys = [PrivateKey(), *(key for key in held if key.public in known)]
         self._key_files[path or self.files.key_of(name)] = keys
         return keys[0].public

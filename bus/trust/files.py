@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from bus.trust.signed import Signed, verified
 
 log = logging.getLogger("bus")
 CODE = "trust_folder"
+UNREADABLE = "unreadable"  # It may pass with no change to the file.
 LARGEST = 4 * 1024 * 1024
 _COPY = "copy it from where the team is signed, or make a team with `bus team init`"
 
@@ -74,7 +76,8 @@ def read_text(path: Path, if_missing: str) -> str:
             data = file.read(LARGEST + 1)
     except OSError as error:
         fix = "let this user read it" if isinstance(error, PermissionError) else if_missing
-        raise fault(path, f"cannot read it ({error.strerror}); {fix}") from None
+        problem = f"{path}: cannot read it ({error.strerror}); {fix}"
+        raise SetupError(problem, code=UNREADABLE) from None
     if len(data) > LARGEST:
         raise fault(path, "it is over 4 MiB; shorten it")
     try:
@@ -89,8 +92,9 @@ def read_keys(path: Path, if_missing: str = _COPY) -> list[PrivateKey]:
     keys = [key for line in lines if (key := private_key(line))]
     if not keys or len(keys) < len(lines):
         raise fault(path, "it is cut short, or no private key; copy it again")
-    if os.name == "posix" and os.path.exists(path) and path.stat().st_mode & 0o044:
-        log.warning("others can read a private key; run: chmod 600 %s", shlex.quote(str(path)))
+    with suppress(FileNotFoundError):  # It was removed just now.
+        if os.name == "posix" and path.stat().st_mode & 0o044:
+            log.warning("others can read a private key; run: chmod 600 %s", shlex.quote(str(path)))
     return keys
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bus.errors import SetupError
 from bus.trust.editions import highest_seen, remember
-from bus.trust.files import Files, read_keys
+from bus.trust.files import UNREADABLE, Files, read_keys
 from bus.trust.keys import PrivateKey, require
 from bus.trust.manifest import Manifest
 from bus.trust.signed import Signed, check_succession, check_unexpired
@@ -24,13 +24,11 @@ class Trust:
         self.folder = Path(folder).expanduser().absolute()
         self._files = Files(self.folder)
         self._anchor = self._files.read_anchor()
-        self._stamp = _stamp(self._files.signed)
+        self._stamps = {self._files.signed: _stamp(self._files.signed)}
+        self._faults: dict[Path, str] = {}
         self._signed = acceptable(self._files, self._anchor)
         remember(self._anchor, self._signed.edition)
-        self._key_stamps: dict[str, _Stamp] = {}
         self._held: dict[str, dict[str, PrivateKey]] = {}  # By member, then by public key.
-        self._key_faults: dict[str, str] = {}
-        self._listing_fault: str | None = None
         self._take_keys(self._files.member_keys())
 
     @property
@@ -43,11 +41,9 @@ class Trust:
         try:
             paths = self._files.member_keys()
         except SetupError as error:
-            if error.message != self._listing_fault:
-                log.warning("keeping the keys in use: %s", error)
-            self._listing_fault = error.message
+            self._refuse(self._files.keys, "keeping the keys in use", error)
             return changed
-        self._listing_fault = None
+        self._faults.pop(self._files.keys, None)
         return self._take_keys(paths) or changed
 
     def sign(self, member: str, statement: bytes) -> bytes:
@@ -83,19 +79,32 @@ class Trust:
         if name in self._held:
             problem = f"version {self.manifest.version} of the manifest does not know this key"
         fix = f"copy the key of {name} and the newest team.signed here"
-        fault = self._key_faults.get(name, f"{self._files.key_of(name)}: {problem}; {fix}")
-        return SetupError(fault, code="missing_key")
+        path = self._files.key_of(name)
+        return SetupError(self._faults.get(path, f"{path}: {problem}; {fix}"), code="missing_key")
+
+    def _has_changed(self, path: Path) -> bool:
+        stamp, before = _stamp(path), self._stamps.get(path, ())
+        self._stamps[path] = stamp
+        return stamp != before
+
+    def _refuse(self, path: Path, outcome: str, error: SetupError) -> None:
+        if error.code == UNREADABLE:
+            self._stamps.pop(path, None)  # So that it is tried again.
+        if self._faults.get(path) != error.message:
+            log.warning("%s: %s", outcome, error)
+        self._faults[path] = error.message
 
     def _take_manifest(self) -> bool:
-        if (stamp := _stamp(self._files.signed)) == self._stamp:
+        path, old = self._files.signed, self._signed
+        if not self._has_changed(path):
             return False
-        self._stamp, old = stamp, self._signed
         try:
             new = acceptable(self._files, self._anchor)
-            check_succession(new.edition, old.edition, str(self._files.signed))
+            check_succession(new.edition, old.edition, str(path))
         except SetupError as error:
-            log.warning("keeping version %d of the manifest: %s", old.manifest.version, error)
+            self._refuse(path, f"keeping version {old.manifest.version} of the manifest", error)
             return False
+        self._faults.pop(path, None)
         if new.text == old.text:
             return False
         remember(self._anchor, new.edition)
@@ -106,16 +115,14 @@ class Trust:
     def _take_keys(self, paths: dict[str, Path]) -> bool:
         changed = False
         for name, path in paths.items():
-            if (stamp := _stamp(path)) == self._key_stamps.get(name, ()):
+            if not self._has_changed(path):
                 continue
-            self._key_stamps[name] = stamp
             try:
                 keys = read_keys(path)
             except SetupError as error:
-                self._key_faults[name] = error.message
-                log.warning("ignoring a key file: %s", error)
+                self._refuse(path, "ignoring a key file", error)
                 continue
-            self._key_faults.pop(name, None)
+            self._faults.pop(path, None)
             # The key in use stays, since the manifest that knows the new one may come later.
             in_use = self._key_of(name)
             held = {key.public: key for key in [*keys, in_use] if key}
