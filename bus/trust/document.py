@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 import tomlkit
+from tomlkit.items import Table
 
 from bus.trust.parsing import FORMAT
 
@@ -44,8 +45,7 @@ class Document:
 
     def set_member(self, name: str, fields: Mapping[str, object]) -> None:
         if written := self._spelling(name):
-            for key, value in fields.items():
-                self._top["members"][written][key] = value
+            _update(self._top["members"][written], fields)
             return
         # tomlkit would put a new table in the midst of dotted keys, which then fall into it.
         longer = f"{self.text().rstrip()}\n\n[members.{name}]\n{tomlkit.dumps(fields)}"
@@ -84,6 +84,17 @@ class Document:
     def _spelling(self, name: str) -> str | None:
         members = self._top.get("members", {})
         return next((written for written in members if written.lower() == name), None)
+
+
+def _update(table: Any, fields: Mapping[str, object]) -> None:
+    """New keys go above the comments that end a table, which are about the next one."""
+    body = table.value.body if isinstance(table, Table) else []
+    below = []
+    while body and body[-1][0] is None:
+        below.append(body.pop())
+    for key, value in fields.items():
+        table[key] = value
+    body.extend(reversed(below))
 
 
 def _data(text: str) -> dict[str, Any] | None:

@@ -44,9 +44,11 @@ class _Reader:
             raise self._mistake(("format",), f"this bus reads format {FORMAT} only; upgrade it")
         self._only(_TOP, top, ())
         if type(form) is not int or form != FORMAT:
-            raise self._mistake(("format",), f"write format = {FORMAT} at the top of the file")
+            fix = f"write format = {FORMAT}, with no quotes, at the top of the file"
+            raise self._mistake(("format",), f"{_found(form)}; {fix}")
         if not is_name(top.get("id")):
-            raise self._mistake(("id",), f'write the team\'s name, as id = "shop"; {_NAME_RULE}')
+            fix = f"for the team's name, {_NAME_RULE}, in quotes"
+            raise self._mistake(("id",), f"{_found(top.get('id'))}; {fix}")
         if type(version := top.get("version")) is not int or not 0 < version < _HIGHEST_VERSION:
             raise self._mistake(("version",), "write a whole number from 1 up, as version = 1")
         members = {name: self._member(*entry) for name, *entry in self._named("members", _MEMBER)}
@@ -177,6 +179,10 @@ class _Reader:
             else:
                 fix = _guess(key.lower(), fields) or f"use any of {', '.join(fields)}"
             raise self._mistake((*place, key), f"unknown key; {fix}")
+
+
+def _found(value: object) -> str:
+    return "it is missing" if value is None else f"it cannot be {shown(str(value))}"
 
 
 def _guess(word: str, known: Collection[str]) -> str | None:
