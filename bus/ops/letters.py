@@ -14,7 +14,7 @@ import orjson
 
 from bus.wire.codec import clip, digest
 from bus.wire.parcels import QUEUE_HEADER, SIGNATURE_HEADER, TOPIC_HEADER, Parcel
-from bus.wire.topology import Topology
+from bus.wire.topology import REPLAY_HEADER, Topology
 from bus.wire.traces import Trace, trace_in
 
 _BRIEF_DETAIL = 300
@@ -42,7 +42,7 @@ class DeadLetter:
     topic: str | None = None
     reply_to: str | None = None
     trace: Trace | None = None
-    signature: str | None = None
+    signed: tuple[tuple[str, str], ...] = ()  # Its signature, and the header that this covers.
 
     @property
     def has_body(self) -> bool:
@@ -114,7 +114,7 @@ def in_brief(letter: DeadLetter) -> DeadLetter:
         letter,
         body=b"",
         trace=None,
-        signature=None,
+        signed=(),
         detail=sys.intern(clip(letter.detail, _BRIEF_DETAIL)),
     )
 
@@ -145,7 +145,9 @@ def letter_in(parcel: Parcel, topology: Topology) -> DeadLetter:
         message_id=_envelope_id(parcel.body) or parcel.message_id,
         body=parcel.body,
         size=len(parcel.body),
-        signature=str(headers[SIGNATURE_HEADER]) if SIGNATURE_HEADER in headers else None,
+        signed=tuple(
+            (n, str(headers[n])) for n in (SIGNATURE_HEADER, REPLAY_HEADER) if n in headers
+        ),
         trace=trace_in(parcel.headers),
         queue=text(QUEUE_HEADER) or None,
         topic=key if exchange == topology.topics else text(TOPIC_HEADER) or None,

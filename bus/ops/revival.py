@@ -14,7 +14,7 @@ from bus.wire.context import State
 from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, asked_id, stored
 from bus.wire.names import is_name
 from bus.wire.notes import Terms
-from bus.wire.parcels import SIGNATURE_HEADER, TOPIC_HEADER, Parcel, parcel_for
+from bus.wire.parcels import TOPIC_HEADER, Parcel, parcel_for
 from bus.wire.stamps import restamped
 from bus.wire.topology import REPLAY_HEADER, Address, Topology, to_queue
 
@@ -85,7 +85,7 @@ def distrust(letter: DeadLetter, seals: Seals) -> Stays | None:
 
     Nothing in its headers is taken on trust, its reason least of all.
     """
-    headers = {} if letter.signature is None else {SIGNATURE_HEADER: letter.signature}
+    headers = dict(letter.signed)
     headers |= {} if letter.topic is None else {TOPIC_HEADER: letter.topic}
     address = Address(letter.exchange, letter.key)
     parcel = Parcel(address, letter.body, reply_to=letter.reply_to, headers=headers)
@@ -100,7 +100,7 @@ def distrust(letter: DeadLetter, seals: Seals) -> Stays | None:
             and recipient != seals.recipient(Parcel(to_queue(letter.queue), b""))
         ):
             raise Untrusted(f"it was signed for {recipient}")
-        seals.checked(parcel, message, agent, is_dead=True)
+        seals.checked(parcel, message, agent)
         if asks_for_task(letter):
             work = work_of(
                 message, letter.agent.lower() if is_name(letter.agent) else "unknown", None

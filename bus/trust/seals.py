@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from bus.errors import InvalidMessage
 from bus.wire.context import Name
 from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, asked_id, routed, via
-from bus.wire.fields import Model, optional
+from bus.wire.fields import Model
 from bus.wire.names import folded
 from bus.wire.parcels import HANDOVER_HEADER, SIGNATURE_HEADER, Parcel, topic_of
 from bus.wire.topology import REPLAY_HEADER, Address, Topology
@@ -34,7 +34,6 @@ class _Signature(Model):
     v: Literal[1]
     by: Name
     to: str
-    replay: str | None = optional()
     signature: str
 
 
@@ -71,11 +70,11 @@ class Seals:
             )
         to, replay = self.recipient(going), headers.get(REPLAY_HEADER)
         signature = self.sign(member, *_about(parcel, to, replay))
-        fields = {"v": 1, "by": member, "to": to, "replay": replay, "signature": signature}
+        fields = {"v": 1, "by": member, "to": to, "signature": signature}
         return replace(parcel, headers={**headers, SIGNATURE_HEADER: orjson.dumps(fields).decode()})
 
-    def signer_of(self, parcel: Parcel, *, is_dead: bool = False) -> str:
-        """Raises Untrusted. A dead letter no longer says whether it was a replay."""
+    def signer_of(self, parcel: Parcel) -> str:
+        """Raises Untrusted."""
         header = parcel.headers.get(SIGNATURE_HEADER)
         if header is None:
             raise Untrusted("it is not signed; give its sender BUS_TRUST", code="unsigned")
@@ -83,11 +82,9 @@ class Seals:
             claim = _Signature.model_validate_json(str(header))
         except ValidationError:
             raise Untrusted("its signature cannot be read", code="bad_signature") from None
-        replay = claim.replay if is_dead else parcel.headers.get(REPLAY_HEADER)
-        if not (
-            replay == claim.replay
-            and self.is_signed(claim.by, claim.signature, *_about(parcel, claim.to, replay))
-        ):
+        replay = parcel.headers.get(REPLAY_HEADER)
+        about = _about(parcel, claim.to, None if replay is None else str(replay))
+        if not self.is_signed(claim.by, claim.signature, *about):
             if claim.by not in self.manifest.members:
                 raise _unknown(claim.by)
             why = (
@@ -101,11 +98,9 @@ class Seals:
             raise Untrusted(why, code="manifest_expired")
         return claim.by
 
-    def checked(
-        self, parcel: Parcel, message: AgentMessage, receiver: str | None, *, is_dead: bool = False
-    ) -> AgentMessage:
+    def checked(self, parcel: Parcel, message: AgentMessage, receiver: str | None) -> AgentMessage:
         """The message, with a sender that can be relied on. Raises Untrusted."""
-        signer, sender = self.signer_of(parcel, is_dead=is_dead), folded(message.sender.agent_id)
+        signer, sender = self.signer_of(parcel), folded(message.sender.agent_id)
         recipient = self.recipient(parcel)
         if recipient.startswith("agent:") and recipient != f"agent:{receiver}":
             raise Untrusted(f"it was signed for {recipient}", code="misaddressed")

@@ -7,7 +7,7 @@ from uuid import uuid4
 from bus.wire.codec import clip
 from bus.wire.envelope import AgentMessage, DeliveryMode, expires_at
 from bus.wire.names import MAX_KEY_BYTES
-from bus.wire.topology import MODE_HEADER, Address, Topology, to_queue
+from bus.wire.topology import MODE_HEADER, REPLAY_HEADER, Address, Topology, to_queue
 from bus.wire.traces import trace_headers
 
 Headers = Mapping[str, object]
@@ -83,8 +83,9 @@ def dead_letter(
         "bus-key": address.key,
         "bus-at": int(at),
     }
-    if isinstance(signature := parcel.headers.get(SIGNATURE_HEADER), str):
-        headers[SIGNATURE_HEADER] = clip(signature, 1000)
+    for name in (SIGNATURE_HEADER, REPLAY_HEADER):  # A replay checks the signature again.
+        if name in parcel.headers:
+            headers[name] = clip(str(parcel.headers[name]), 1000)
     if isinstance(queue := parcel.headers.get(QUEUE_HEADER), str):
         headers[QUEUE_HEADER] = clip(queue, MAX_KEY_BYTES)
     return replace(
