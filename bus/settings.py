@@ -2,8 +2,10 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from hashlib import sha256
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
@@ -14,6 +16,8 @@ from bus.wire.names import checked_name
 
 LOCAL_URL = "amqp://guest:guest@127.0.0.1:5672/"
 MEMORY = "memory://"
+Teams = str | Sequence[str]
+Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _PORTS = {"amqp": 5672, "amqps": 5671}
 _DAY = 86_400
 # The smallest broker limit is 16 MiB; pydantic cannot write much deeper than 250 levels.
@@ -77,18 +81,31 @@ class Settings:
         tuning: Tuning | None = None,
         trust: str | os.PathLike[str] | None = None,
     ) -> Self:
+        """Those of the first team, if there are several."""
+        return cls.for_each_team(url, team, ledger, tuning, trust)[0]
+
+    @classmethod
+    def for_each_team(
+        cls,
+        url: str | None = None,
+        team: Teams | None = None,
+        ledger: str | os.PathLike[str] | None = None,
+        tuning: Tuning | None = None,
+        trust: Folders | None = None,
+    ) -> list[Self]:
         if not isinstance(tuning, Tuning | None):
             raise SetupError("tuning= takes a Tuning, such as Tuning(heartbeat=1)")
         urls = _split_urls(url or _variable("BUS_URL") or LOCAL_URL)
-        folder = trust or _variable("BUS_TRUST")
-        team = team or _variable("BUS_TEAM") or ("" if folder else "default")
-        return cls(
-            urls=urls,
-            team=team and checked_name(team, "team"),
-            trust=Path(folder).expanduser() if folder else None,
-            ledger=os.fspath(ledger or _variable("BUS_LEDGER") or _default_ledger(urls)),
-            tuning=tuning or Tuning.parse(_variable("BUS_TUNING")),
-        )
+        folders = _folders(trust or _variable("BUS_TRUST"))
+        teams = _teams(team or _variable("BUS_TEAM")) or [""] * len(folders) or ["default"]
+        if folders and len(folders) != len(teams):
+            raise SetupError(
+                "the teams and the trust folders differ in number; give one folder for each team, "
+                "in the same order, or unset BUS_TEAM"
+            )
+        place = os.fspath(ledger or _variable("BUS_LEDGER") or _default_ledger(urls))
+        tuning = tuning or Tuning.parse(_variable("BUS_TUNING"))
+        return [cls(urls, name, place, tuning, at) for name, at in zip_longest(teams, folders)]
 
     @property
     def in_memory(self) -> bool:
@@ -110,6 +127,21 @@ def broker_label(url: str) -> str:
 
 def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
+
+
+def _teams(given: Teams) -> list[str]:
+    if isinstance(given, str) and "," in given:
+        given = [part.strip() for part in given.split(",")]
+    names = [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
+    return [checked_name(name, "team") for name in names] if given else []
+
+
+def _folders(given: Folders) -> list[Path]:
+    # The comma may be part of one folder's name.
+    if isinstance(given, str) and "," in given and not Path(given).expanduser().is_dir():
+        given = [part.strip() for part in given.split(",")]
+    folders = [given] if isinstance(given, str | os.PathLike) else given
+    return [Path(folder).expanduser() for folder in folders if folder]
 
 
 def _split_urls(text: str) -> tuple[str, ...]:

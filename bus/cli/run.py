@@ -17,8 +17,8 @@ from bus.cli.options import with_settings
 from bus.cli.otlp import exporting_spans
 from bus.cli.stopping import SIGNALS, Stopping
 from bus.errors import BusError
-from bus.runtime.agent import Agent
-from bus.runtime.connection import session_of
+from bus.runtime.agent import Agent, running_of
+from bus.runtime.connection import Bus, session_of
 from bus.runtime.lifetime import connect
 from bus.settings import Settings
 
@@ -97,7 +97,9 @@ async def _serve(
             stopping.is_graceful = lambda: True
             if probes:
                 probes.session = session_of(bus)
-            await _report_readiness(agents, bus.team, stopping)
+                sessions = (session_of(r.bus) for agent in agents for r in running_of(agent))
+                probes.more_sessions = list(sessions)
+            await _report_readiness(agents, stopping)
             if probes:
                 probes.draining = True
             drain = session_of(bus).tuning.drain
@@ -120,19 +122,20 @@ async def _probed(agents: list[Agent], http: Address | None) -> AsyncIterator["P
     from bus.ops.probes import Probes
     from bus.ops.web import serving
 
-    probes = Probes(agents, Settings.resolve(None, None, None, None).team)
+    first, *others = Settings.for_each_team()
+    probes = Probes(agents, "" if others else first.team)
     async with serving(probes.app, *http) as url:
         log.info("health and metrics are at %s", url)
         yield probes
 
 
-async def _report_readiness(agents: list[Agent], team: str, stopping: Stopping) -> None:
+async def _report_readiness(agents: list[Agent], stopping: Stopping) -> None:
     """Until a signal comes. An agent that stands by, or is cut off, says why by itself."""
-    reported: list[Agent] = []
+    reported: list[Bus] = []
     while not stopping.asked.is_set():
-        ready = [agent for agent in agents if agent.ready]
-        for agent in ready:
-            if agent not in reported:
-                log.info("%s is ready in team %s", agent.name, team)
+        ready = [one.bus for agent in agents for one in running_of(agent) if one.is_ready()]
+        for bus in ready:
+            if bus not in reported:
+                log.info("%s is ready in team %s", bus.name, bus.team)
         reported = ready
         await happens(stopping.asked, _LOOK_EVERY)

@@ -13,7 +13,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from bus.runtime.agent import Agent
+from bus.runtime.agent import Agent, as_known_in, running_of
+from bus.runtime.connection import session_of
 from bus.runtime.session import Session
 from bus.transactions.figures import DURATION_BOUNDS, Figures
 from bus.wire.context import State
@@ -30,9 +31,10 @@ class Probes(Collector):
 
     def __init__(self, agents: Sequence[Agent], team: str) -> None:
         self.session: Session | None = None  # Until every agent has started.
+        self.more_sessions: Sequence[Session] = ()  # With several teams.
         self.draining = False
         self._agents = agents
-        self._team = team
+        self._team = team  # Empty if only the sessions can tell.
         self._registry = CollectorRegistry()
         self._registry.register(self)
         routes = {"/healthz": self._health, "/readyz": self._readiness, "/metrics": self._metrics}
@@ -63,9 +65,11 @@ class Probes(Collector):
         durations = HistogramMetricFamily(
             "bus_agent_task_duration_seconds", "From a task's acceptance to its end.", labels=labels
         )
-        for agent in self._agents:
-            own, figures = [self._team, agent.name], self._figures(agent)
-            condition, verdict = figures.condition(), self._verdict(agent)
+        for team, agent, session in self._served():
+            if not team:
+                continue
+            own, figures = [team, agent.name], _figures(agent, session)
+            condition, verdict = figures.condition(), self._verdict(agent, session)
             for state in _FINAL_STATES:
                 tasks.add_metric([*own, state.value], figures.tasks[state])
             for outcome in _OUTCOMES:
@@ -78,32 +82,37 @@ class Probes(Collector):
             places.add_metric(own, agent.concurrency)
             ready.add_metric(own, verdict == _READY)
             standby.add_metric(own, verdict == _STANDBY)
-            connected.add_metric(own, self._connected)
+            connected.add_metric(own, _is_connected(session))
             counts = accumulate(figures.durations[index] for index in range(len(_BOUNDS)))
             durations.add_metric(own, list(zip(_BOUNDS, counts, strict=True)), figures.seconds)
         yield from (tasks, durations, steps, messages, tokens, dead)
         yield from (running, waiting, places, ready, standby, connected)
 
-    @property
-    def _connected(self) -> bool:
-        return self.session is not None and self.session.transport.connected_since is not None
+    def _served(self) -> Iterator[tuple[str, Agent, Session | None]]:
+        """Each agent in each of its teams, under its name there."""
+        for agent in self._agents:
+            if self.session is None:
+                yield self._team, as_known_in(self._team, agent), None
+                continue
+            for session in dict.fromkeys([self.session, *self.more_sessions]):
+                view = as_known_in(session.topology.team, agent)
+                if view.name in session.figures:
+                    yield session.topology.team, view, session
 
-    def _figures(self, agent: Agent) -> Figures:
-        return self.session.figures[agent.name] if self.session else Figures()
-
-    def _verdict(self, agent: Agent) -> str:
-        condition = self._figures(agent).condition()
+    def _verdict(self, agent: Agent, session: Session | None) -> str:
+        condition = _figures(agent, session).condition()
         if self.draining:
             return "draining"
-        if self.session is None:
+        if session is None:
             return "starting"
-        if not self._connected:
+        if not _is_connected(session):
             return "not connected to the broker"
         if condition.ledger_problem:
             return "its ledger cannot be written; the log says why"
         if condition.standby:
             return _STANDBY
-        return _READY if agent.ready else "not consuming its queues; the log says why"
+        ready = any(one.is_ready() for one in running_of(agent) if session_of(one.bus) is session)
+        return _READY if ready else "not consuming its queues; the log says why"
 
     async def _health(self, _: Request) -> Response:
         """Answered on the agents' own loop. A restart would cure no other fault."""
@@ -113,7 +122,12 @@ class Probes(Collector):
         choice = request.query_params.get("standby")
         if choice not in (None, "ok"):
             return PlainTextResponse("standby takes one value: /readyz?standby=ok\n", 400)
-        verdicts = {agent.name: self._verdict(agent) for agent in self._agents}
+        served = list(self._served())
+        several = len({team for team, _, _ in served}) > 1
+        verdicts = {
+            f"{agent.name} in {team}" if several else agent.name: self._verdict(agent, session)
+            for team, agent, session in served
+        }
         good = {_READY, _STANDBY} if choice else {_READY}
         lines = "".join(f"{name}: {verdict}\n" for name, verdict in verdicts.items())
         return PlainTextResponse(lines, 200 if good.issuperset(verdicts.values()) else 503)
@@ -121,3 +135,11 @@ class Probes(Collector):
     async def _metrics(self, request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._registry), headers={"content-type": content_type})
+
+
+def _is_connected(session: Session | None) -> bool:
+    return session is not None and session.transport.connected_since is not None
+
+
+def _figures(agent: Agent, session: Session | None) -> Figures:
+    return session.figures[agent.name] if session else Figures()

@@ -1,7 +1,8 @@
 """An agent as its author describes it: a name, and handlers."""
 
+import copy
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -55,11 +56,13 @@ class Handlers:
 class Running:
     bus: "Bus"
     is_ready: Callable[[], bool]
+    is_at_hand: Callable[[], bool]  # Whether the task or message being handled came through it.
 
 
 class Agent:
     """Serve it with `bus run`, or with `connect(agents=[...])`.
 
+    names        its name in each team where that is another
     concurrency  tasks running at once in each process; and, separately, message handlers
     retry        for message handlers
     budget       the most that any caller may spend on one task of this agent
@@ -72,6 +75,7 @@ class Agent:
         self,
         name: str,
         *,
+        names: Mapping[str, str] | None = None,
         roles: Iterable[str] = (),
         skills: Iterable[str] = (),
         description: str = "",
@@ -83,6 +87,9 @@ class Agent:
         hide_text: bool = False,
     ) -> None:
         self.name = checked_name(name)
+        if not isinstance(names, Mapping | None):
+            raise SetupError('names= takes a name for each team, as in {"ops": "helper"}')
+        self.names = {checked_name(t, "team"): checked_name(n) for t, n in (names or {}).items()}
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
             raise SetupError(f"concurrency must be a whole number from 1 to {MAX_CONCURRENCY:,}")
         seconds = deadline.total_seconds() if isinstance(deadline, timedelta) else deadline
@@ -109,7 +116,8 @@ class Agent:
         """The running agent's connection: what it sends from here goes under its own name."""
         if not self._running:
             raise SetupError(f"{self.name} is not running; serve it with connect(agents=[...])")
-        return self._running[-1].bus
+        at_hand = (running for running in self._running if running.is_at_hand())
+        return next(at_hand, self._running[-1]).bus
 
     @property
     def ready(self) -> bool:
@@ -182,6 +190,15 @@ class Agent:
     def _check_not_running(self) -> None:
         if self._running:
             raise SetupError(f"{self.name} is running already; add its handlers before connect()")
+
+
+def as_known_in(team: str, agent: Agent) -> Agent:
+    """The same agent, with the same handlers, under its name in that team."""
+    if team not in agent.names:
+        return agent
+    view = copy.copy(agent)
+    view.name = agent.names[team]
+    return view
 
 
 def handlers_of(agent: Agent) -> Handlers:

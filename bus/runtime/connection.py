@@ -1,11 +1,11 @@
 """A connection to a team, under one name."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar, Unpack, overload
 from uuid import UUID
 
-from bus.errors import Refused, SetupError
+from bus.errors import NoRoute, Refused, SetupError, UnknownTask
 from bus.rules.routing import AgentInfo
 from bus.runtime import messaging
 from bus.runtime.agent import Handler, takes
@@ -18,6 +18,7 @@ from bus.runtime.owner import Owner, registration
 from bus.runtime.participant import Participant
 from bus.runtime.rulings import Authorize
 from bus.runtime.session import Session
+from bus.runtime.teams import Membership, is_member, team_for
 from bus.runtime.threads import blocking_in_threads
 from bus.runtime.writes import Transaction, run_in
 from bus.wire.envelope import (
@@ -44,6 +45,7 @@ class Bus:
         owners: dict[str, Caller],
         *,
         unnamed: bool = False,
+        teams: dict[str, "Bus"] | None = None,
     ) -> None:
         self._unnamed = unnamed
         self.name = name
@@ -51,16 +53,32 @@ class Bus:
         self._session = session
         self._participant = participant
         self._owners = owners
+        self._membership = Membership(session, name, participant)
+        self._teams = {} if teams is None else teams  # Shared with its Bus in each other team.
+        self._teams[self.team] = self
 
     def __repr__(self) -> str:
         return f"<Bus {self.name} in team {self.team}>"
 
+    def in_team(self, team: str) -> "Bus":
+        """This connection in another of its teams, under its name there."""
+        if found := self._teams.get(checked_name(team, "team")):
+            return found
+        joined = ", ".join(self._teams)
+        raise NoRoute(f"{self.name} is not in team {team!r}; its teams are {joined}")
+
     @blocking_in_threads
     async def delegate(
-        self, target: Party, text: str = "", **options: Unpack[RootOptions]
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        team: str | None = None,
+        **options: Unpack[RootOptions],
     ) -> Handle:
         """Open a task on an agent, a `role:x` or a `skill:x`. Once this returns, it is accepted.
 
+        team       one of its teams; by default, the first with a match
         data       any JSON value or pydantic model
         key        the same key again gives the same task
         deadline   seconds, a timedelta or a datetime
@@ -69,16 +87,32 @@ class Bus:
         requester  any text; it comes back with a late result
         """
         order = order_of(target, text, options, RootOptions)
-        watch, _ = await delegate_root(await self._participant(options.get("timeout")), order)
+        timeout, chosen = options.get("timeout"), self._membership
+        if team is not None or in_several_teams(self):
+            among = memberships_of(self, team)
+            chosen = await team_for(among, order.to.agent_id, options.get("key"), timeout)
+        watch, _ = await delegate_root(await chosen.participant(timeout), order)
         return Handle(watch)
 
     @overload
     async def ask(
-        self, target: Party, text: str = "", *, returns: type[T], **options: Unpack[RootOptions]
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: type[T],
+        team: str | None = None,
+        **options: Unpack[RootOptions],
     ) -> T: ...
     @overload
     async def ask(
-        self, target: Party, text: str = "", *, returns: None = None, **options: Unpack[RootOptions]
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: None = None,
+        team: str | None = None,
+        **options: Unpack[RootOptions],
     ) -> Any: ...
     @blocking_in_threads
     async def ask(
@@ -87,10 +121,11 @@ class Bus:
         text: str = "",
         *,
         returns: type[Any] | None = None,
+        team: str | None = None,
         **options: Unpack[RootOptions],
     ) -> Any:
         """Delegate, then wait for the result."""
-        handle = await self.delegate(target, text, **options)
+        handle = await self.delegate(target, text, team=team, **options)
         return await handle.result(returns=returns)
 
     @blocking_in_threads
@@ -100,7 +135,12 @@ class Bus:
         A named connection finds only its own tasks, and owners', unless it acts as an `operator`.
         """
         operator = operator or self._unnamed
-        return Handle(await find_task(await self._participant(None), task_id, operator=operator))
+        *others, last = memberships_of(self, None)
+        for one in others:
+            with suppress(UnknownTask):
+                participant = await one.participant(None)
+                return Handle(await find_task(participant, task_id, operator=operator))
+        return Handle(await find_task(await last.participant(None), task_id, operator=operator))
 
     @blocking_in_threads
     async def transact(self, function: Callable[[Transaction], T]) -> T:
@@ -142,13 +182,19 @@ class Bus:
         target: Party,
         payload: object = None,
         *,
+        team: str | None = None,
         ttl: Lifetime = REQUEST_TTL,
         mode: DeliveryMode | str = DeliveryMode.AT_LEAST_ONCE,
         timeout: float | None = None,
     ) -> AgentMessage:
         """Send a Request to an agent's message handler, and wait up to `ttl` for the reply."""
         message = AgentMessage.new(self.name, target, payload, ttl=ttl, mode=mode)
-        return await messaging.request(self._session, self.name, message, timeout)
+        chosen = self._membership
+        if team is not None or in_several_teams(self):
+            among = memberships_of(self, team)
+            chosen = await team_for(among, message.receivers[0].agent_id, None, timeout)
+            message = AgentMessage.new(chosen.name, target, payload, ttl=ttl, mode=mode)
+        return await messaging.request(chosen.session, chosen.name, message, timeout)
 
     @blocking_in_threads
     async def publish(
@@ -173,6 +219,18 @@ class Bus:
 
 def session_of(bus: Bus) -> Session:
     return bus._session
+
+
+def in_several_teams(bus: Bus) -> bool:
+    return len(bus._teams) > 1
+
+
+def memberships_of(bus: Bus, team: str | None) -> list[Membership]:
+    """The team that is named; or else all in which it can act, its own first."""
+    if team is not None:
+        return [bus.in_team(team)._membership]
+    joined = (one._membership for one in dict.fromkeys([bus, *bus._teams.values()]))
+    return [one for one in joined if is_member(one.session, one.name)] or [bus._membership]
 
 
 def check_may_operate(bus: Bus) -> None:

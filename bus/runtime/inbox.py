@@ -49,6 +49,7 @@ class Handling:
 
     message: AgentMessage
     agent: str
+    team: str
     passed_on: bool = False
 
 
@@ -204,7 +205,7 @@ class Inbox:
     ) -> tuple[Reply | None, tuple[Failure, ...]]:
         name, until = self._agent.name, expires_at(message)
         retry = ONCE if message.delivery_mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
-        handling = Handling(message, name)
+        handling = Handling(message, name, self._session.topology.team)
         current_message.set(handling)
         value = None
         errors: tuple[Failure, ...] = ()

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, overload
 from uuid import UUID
 
 from bus.background import Background
@@ -18,7 +18,9 @@ from bus.rules import ids
 from bus.rules.admission import is_fork, tightest
 from bus.runtime import conversation, questions, tracing
 from bus.runtime.attempt import Attempt, branch, current_step, quietly
+from bus.runtime.connection import Bus, in_several_teams, memberships_of
 from bus.runtime.conversation import Exchange
+from bus.runtime.crossing import delegate_among
 from bus.runtime.delegation import delegate_child
 from bus.runtime.handle import Handle
 from bus.runtime.orders import AnyOptions, ChildOptions, Order, When, moment, order_of
@@ -45,9 +47,6 @@ from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ExecutionContext, Expectations
 from bus.wire.topology import Address
 
-if TYPE_CHECKING:
-    from bus.runtime.connection import Bus
-
 T = TypeVar("T")
 MAX_PROGRESS = 65_536
 _MAX_UNSTORED = 100_000
@@ -60,7 +59,7 @@ class Task:
     In a plain `def` handler or step, call the methods without `await`.
     """
 
-    def __init__(self, attempt: Attempt, earlier: list[Stored], bus: "Bus") -> None:
+    def __init__(self, attempt: Attempt, earlier: list[Stored], bus: Bus) -> None:
         work = attempt.work
         self.id: str = str(work.id)
         self.text: str = work.request.command
@@ -68,6 +67,7 @@ class Task:
         self.artifacts: list[Artifact] = work.request.input_artifacts
         self.context: ExecutionContext = work.request.context
         self.agent: str = attempt.participant.name
+        self.team: str = bus.team
         self.bus = bus
         trust = attempt.participant.session.trust
         manifest = trust.manifest if trust else None
@@ -167,14 +167,25 @@ class Task:
 
     @blocking_in_threads
     async def delegate(
-        self, target: Party, text: str = "", **options: Unpack[ChildOptions]
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        team: str | None = None,
+        **options: Unpack[ChildOptions],
     ) -> Handle:
         """Open a child. It is canceled when this task ends, unless it is `detached`."""
-        return await self._delegate(order_of(target, text, options, ChildOptions))
+        return await self._delegate(order_of(target, text, options, ChildOptions), team)
 
     @overload
     async def ask(
-        self, target: Party, text: str = "", *, returns: type[T], **options: Unpack[ChildOptions]
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: type[T],
+        team: str | None = None,
+        **options: Unpack[ChildOptions],
     ) -> T: ...
     @overload
     async def ask(
@@ -183,6 +194,7 @@ class Task:
         text: str = "",
         *,
         returns: None = None,
+        team: str | None = None,
         **options: Unpack[ChildOptions],
     ) -> Any: ...
     @blocking_in_threads
@@ -192,10 +204,11 @@ class Task:
         text: str = "",
         *,
         returns: type[Any] | None = None,
+        team: str | None = None,
         **options: Unpack[ChildOptions],
     ) -> Any:
         """Delegate, then wait for the result."""
-        handle = await self._delegate(order_of(target, text, options, ChildOptions))
+        handle = await self._delegate(order_of(target, text, options, ChildOptions), team)
         return await handle.result(returns=returns)
 
     @blocking_in_threads
@@ -324,8 +337,13 @@ class Task:
         self._attempt.count_tokens(in_step, loose)
         return self._store(lambda tx, row: attempts.record_usage(tx, row, chain, in_step, loose))
 
-    async def _delegate(self, order: Order) -> Handle:
-        handle = Handle(await delegate_child(self._attempt, order))
+    async def _delegate(self, order: Order, team: str | None = None) -> Handle:
+        bus = self.bus if team is None else self.bus.in_team(team)
+        if in_several_teams(bus) and not order.fork:
+            joined, among = memberships_of(bus, None), memberships_of(bus, team)
+            handle = Handle(await delegate_among(self._attempt, order, joined, among))
+        else:
+            handle = Handle(await delegate_child(self._attempt, order))
         branch.set(handle.id)
         return handle
 
