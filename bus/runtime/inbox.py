@@ -21,6 +21,7 @@ from bus.runtime.places import Places
 from bus.runtime.retry import ONCE, retrying
 from bus.transactions import receipts
 from bus.transport.base import Consumer, Delivery, Subscription, Unroutable
+from bus.trust.seals import Untrusted, check_answers
 from bus.wire.codec import digest
 from bus.wire.context import Failure
 from bus.wire.envelope import (
@@ -106,7 +107,14 @@ class Inbox:
         self._consumers = []
 
     def _receive(self, delivery: Delivery, message: AgentMessage) -> None:
-        self._background.spawn(self._process(delivery, message, copy=False))
+        is_answer = message.msg_type in (MessageType.RESPONSE, MessageType.ACK)
+        try:
+            if self._session.seals and is_answer and message.topic is None:
+                check_answers(message, {self._agent.name})
+        except Untrusted as error:
+            self._session.post.discard(delivery, self._agent.name, error.code, error.message)
+        else:
+            self._background.spawn(self._process(delivery, message, copy=False))
 
     def _receive_copy(self, delivery: Delivery) -> None:
         assert self._copies

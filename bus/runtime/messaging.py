@@ -70,7 +70,7 @@ async def _send(
         parcel = span.stamped(parcel_for(message, body, address, reply_to or forwarded_for))
         handover = _handover_in_hand(message)
         if session.seals and agent:
-            session.note_asked(message.id, agent)
+            session.note_asked(message, agent)
             if message.msg_type is MessageType.FORWARD:
                 handover = session.seals.hand_over(message, handover, member, agent)
         parcel = session.post.signed(with_handover(parcel, handover), member)

@@ -21,8 +21,9 @@ from bus.transactions.figures import Figures
 from bus.transactions.tx import EVERYTHING, Tx
 from bus.transport import transport_for
 from bus.transport.base import Consumer, Delivery, Subscription
-from bus.trust.seals import Seals, Untrusted
+from bus.trust.seals import Seals
 from bus.wire.envelope import AgentMessage, MessageType, compose, decode
+from bus.wire.names import folded
 from bus.wire.notes import Receipt, Wake
 from bus.wire.parcels import Parcel, parcel_for
 from bus.wire.topology import Topology, to_queue
@@ -59,7 +60,7 @@ class Session:
         )
         self.closed = False
         self._replies: dict[UUID, asyncio.Future[AgentMessage]] = {}
-        self._asked: dict[UUID, set[str]] = {}
+        self._asked: dict[UUID, tuple[str, set[str]]] = {}  # By whom, and of whom.
         self._wakes: dict[str, set[str]] = {}
         self._consumer: Consumer | None = None
 
@@ -116,10 +117,11 @@ class Session:
             del self._replies[message_id]
             self._asked.pop(message_id, None)
 
-    def note_asked(self, message_id: UUID, agent: str) -> None:
+    def note_asked(self, message: AgentMessage, agent: str) -> None:
         """Under a manifest, a reply to this message then counts only from that agent."""
-        if self.seals and message_id in self._replies:
-            self._asked.setdefault(message_id, set()).add(agent)
+        if self.seals and message.id in self._replies:
+            asker = folded(message.sender.agent_id)
+            self._asked.setdefault(message.id, (asker, set()))[1].add(agent)
 
     def may_call(self, caller: str, agent: str) -> bool:
         return self.trust is None or self.trust.manifest.may_call(caller, agent)
@@ -174,10 +176,8 @@ class Session:
 
     def _checked_reply(self, seals: Seals, parcel: Parcel, reply: AgentMessage) -> AgentMessage:
         reply = seals.checked(parcel, reply, None)
-        asked = self._asked.get(reply.correlation_id or reply.id)
-        if asked and not seals.may_answer(reply, asked):
-            why = f"it is from {reply.sender.agent_id}, and {', '.join(sorted(asked))} was asked"
-            raise Untrusted(why, code="not_allowed")
+        if asked := self._asked.get(reply.correlation_id or reply.id):
+            seals.check_reply(reply, *asked)
         return reply
 
     async def _watch_trust(self, trust: "Trust") -> None:

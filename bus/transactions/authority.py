@@ -7,7 +7,7 @@ from bus.rules.work import Work, work_of
 from bus.transactions.returns import terms_of
 from bus.transactions.tx import Tx
 from bus.trust import chains
-from bus.trust.seals import Seals, Untrusted
+from bus.trust.seals import Seals, Untrusted, check_answers
 from bus.wire import notes
 from bus.wire.envelope import AgentMessage, MessageType, stored, via
 from bus.wire.names import folded
@@ -32,7 +32,7 @@ def check_mail(tx: Tx, seals: Seals, message: AgentMessage) -> None:
     is_operator = seals.manifest.may_operate(sender)
     match message.payload, message.bus:
         case ExecutionResult(), _:
-            _from_its_agent(tx, task_id, sender)
+            _from_its_agent(tx, task_id, sender, message)
         case ControlSignal(signal=signal), note if tx.seat.is_agent:
             if subject_of(message) is None:
                 _allow(is_operator or sender == tx.seat.name, "only an operator may pause an agent")
@@ -40,10 +40,11 @@ def check_mail(tx: Tx, seals: Seals, message: AgentMessage) -> None:
                 stops = signal in (Signal.CANCEL, Signal.SKIP)
                 _from_its_caller(tx, task_id, sender, note, or_if_owned=stops)
         case _, notes.Progress() | notes.Permit():
-            _from_its_agent(tx, task_id, sender)
+            _from_its_agent(tx, task_id, sender, message)
         case _, notes.Stopping():
             call = tx.store.get(CallRow, task_id)
-            _allow(is_operator or call is None or bool(call.owned), _NOT_ITS_CALLER)
+            may_stop = call is None or call.owned or sender == call.caller
+            _allow(is_operator or may_stop, _NOT_ITS_CALLER)
         case _, notes.Steer():
             pass  # It is kept under its sender's name.
         case _, notes.Share(root=root, chain=chain):
@@ -72,9 +73,10 @@ def check_mail(tx: Tx, seals: Seals, message: AgentMessage) -> None:
 _NOT_ITS_CALLER = "only a task's caller or an operator may do that"
 
 
-def _from_its_agent(tx: Tx, task_id: str, sender: str) -> None:
+def _from_its_agent(tx: Tx, task_id: str, sender: str, message: AgentMessage) -> None:
     if call := tx.store.get(CallRow, task_id):
         _allow(sender == call.agent, f"it is from {sender}, and {call.agent} was asked")
+        check_answers(message, {call.caller, tx.seat.name})
 
 
 def _from_its_caller(tx: Tx, task_id: str, sender: str, note: object, *, or_if_owned: bool) -> None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from bus.errors import Conflict, InvalidMessage
+from bus.errors import BusError, Conflict, InvalidMessage
 from bus.ledger.rows import UPDATES_PER_EPOCH, TaskRow
 from bus.rules.ids import task_ref
 from bus.rules.routing import no_link
@@ -40,8 +40,7 @@ def accept(
     row.expects = int(work.request.expectations is not None)
     tx.store.insert(row)
     tx.store.set_body(row.ref, "request", body)
-    if (seals := tx.seat.seals) and not seals.manifest.may_call(work.caller, tx.seat.name):
-        refusal = no_link(work.caller, tx.seat.name)
+    if refusal := _refusal(tx, work, rows):
         finish(tx, row, stopped(State.REJECTED, refusal, tx.seat.name, task_id))
         return None
     if work.retry_of:
@@ -166,6 +165,17 @@ def early_record(tx: Tx, task_id: str, sender: str, named_caller: str | None) ->
     if named_caller is None and tx.seat.may_operate(sender):
         return task_id
     return task_ref(task_id, named_caller or sender)
+
+
+def _refusal(tx: Tx, work: Work, namesakes: list[TaskRow]) -> BusError | None:
+    if tx.seat.seals is None:
+        return None
+    if not tx.seat.seals.manifest.may_call(work.caller, tx.seat.name):
+        return no_link(work.caller, tx.seat.name)
+    # A tree's accounts and shared context are kept under its root's id alone.
+    if len(work.chain) == 1 and any(r.fingerprint and r.state != State.REJECTED for r in namesakes):
+        return Conflict("this key or id already names another caller's task; use a new key")
+    return None
 
 
 def _blame(ending: Ending, task_id: str) -> dict[str, str | None]:

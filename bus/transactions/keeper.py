@@ -29,6 +29,14 @@ def on_admit(tx: Tx, chain: Chain, until: float) -> None:
         _apply(tx, chain, member, judgement, until)
     elif member.state == "withdrawn":
         _answer(tx, chain, admit(chain, {}, stopped_above=True).refusal, until)
+    elif tx.seat.seals and _path(earlier := _chain_of(member)) != _path(chain):
+        # The same id for another agent is another turn. A takeover may pick a role's other member.
+        on_closed(tx, earlier, until)
+        if refusal := _judge(tx, chain).refusal:
+            _answer(tx, chain, refusal, until)
+        else:
+            tx.store.delete(MemberRow, member.root, member.id)
+            on_admit(tx, chain, until)
     elif member.state != "waiting":  # Asked again: it costs nothing.
         _answer(tx, chain, None, until)
 
@@ -172,6 +180,11 @@ def _kept_until(tx: Tx, root: Hop, until: float) -> float:
 def _open_beneath(tx: Tx, root: str, scope: UUID) -> list[MemberRow]:
     task = str(scope)
     return [m for m in tx.store.open_members(root) if task in m.chain and m.id != task]
+
+
+def _path(chain: Chain) -> list[tuple[UUID, str]]:
+    """What an admission is signed for."""
+    return [(hop.task, hop.agent) for hop in chain]
 
 
 def _chain_of(member: MemberRow) -> tuple[Hop, ...]:

@@ -39,7 +39,8 @@ def on_retry(tx: Tx, row: TaskRow | None, message: AgentMessage) -> UUID | None:
     elif note and not note.reopen:
         raise Refused("the task has ended", code="ended")
     else:
-        new_id = _reopen(tx, row, missed=bool(note and note.missed))
+        sender = folded(message.sender.agent_id)
+        new_id = _reopen(tx, row, sender, missed=bool(note and note.missed))
         if note is None and (reply_to := via(message).reply_to):
             reports.watch(
                 tx, f"{new_id}/{row.sender}", reply_to, row.expires_at, reports.BARE_WATCHER
@@ -90,7 +91,7 @@ def fork_needs_its_parent() -> Refused:
     return Refused("a fork runs only beneath a task of its agent; retry its parent", code="fork")
 
 
-def _reopen(tx: Tx, row: TaskRow, *, missed: bool) -> UUID:
+def _reopen(tx: Tx, row: TaskRow, sender: str, *, missed: bool) -> UUID:
     """As a root, and through the queue like any other. Its first parent has seen it fail."""
     request = tx.store.request(row.ref)
     if not request:
@@ -110,10 +111,12 @@ def _reopen(tx: Tx, row: TaskRow, *, missed: bool) -> UUID:
         "retry_of": work.id,
         "conversation": row.conversation or row.id,
     }
+    if not tx.seat.may_operate(sender):  # It has new limits, to which the origin never agreed.
+        fresh["origin"] = work.origin.model_copy(update={"agent": sender})
     if isinstance(old.bus, Terms):
         terms = old.bus.model_copy(update=fresh)
     else:
-        terms = Terms.model_validate(fresh | {"bare": True, "origin": work.origin})
+        terms = Terms.model_validate({"bare": True, "origin": work.origin} | fresh)
     message = compose(
         MessageType.REQUEST,
         old.sender,

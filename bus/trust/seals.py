@@ -15,6 +15,7 @@ from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, asked_id
 from bus.wire.fields import Model
 from bus.wire.names import folded
 from bus.wire.parcels import HANDOVER_HEADER, SIGNATURE_HEADER, Parcel, topic_of
+from bus.wire.payloads import ExecutionResult
 from bus.wire.topology import REPLAY_HEADER, Address, Topology
 
 if TYPE_CHECKING:
@@ -116,7 +117,9 @@ class Seals:
                 raise Untrusted(
                     f"{signer} signed it in the name of {sender[:80]!r}", code="not_allowed"
                 )
-            if sender not in self.manifest.members:
+            # An operator ends the tasks of an agent that it has removed.
+            is_result = isinstance(message.payload, ExecutionResult)
+            if sender not in self.manifest.members and not is_result:
                 raise _unknown(sender)
         return routed(message, route)
 
@@ -137,17 +140,28 @@ class Seals:
         grant = member, to, self.sign(member, "handover", str(asked_id(forward)), to)
         return orjson.dumps([*_handovers(earlier), grant]).decode()
 
-    def may_answer(self, reply: AgentMessage, asked: set[str]) -> bool:
-        allowed = set(asked)
+    def check_reply(self, reply: AgentMessage, asker: str, asked: set[str]) -> None:
+        """Raises Untrusted."""
+        allowed, askers = set(asked), {asker}
         for giver, taker, signature in _handovers(via(reply).handover):
             if giver in allowed and self.is_signed(
                 giver, signature, "handover", str(reply.correlation_id), taker
             ):
                 allowed.add(taker)
-        return folded(reply.sender.agent_id) in allowed
+                askers.add(giver)
+        if (sender := folded(reply.sender.agent_id)) not in allowed:
+            why = f"it is from {sender}, and {', '.join(sorted(asked))} was asked"
+            raise Untrusted(why, code="not_allowed")
+        check_answers(reply, askers)
 
     def _statement(self, parts: tuple[object, ...]) -> bytes:
         return orjson.dumps(("agent-bus", 1, self._topology.team, *parts))
+
+
+def check_answers(reply: AgentMessage, askers: set[str]) -> None:
+    """Whoever asks picks the id and the reply address, so only its name says whose answer it is."""
+    if not any(folded(receiver.agent_id) in askers for receiver in reply.receivers):
+        raise Untrusted("it answers what another member asked", code="misaddressed")
 
 
 def _about(parcel: Parcel, to: str, replay: object) -> tuple[object, ...]:
