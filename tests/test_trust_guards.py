@@ -1,6 +1,7 @@
 """Under a manifest: what a member can get others to sign, and honest work at the edges."""
 
 import asyncio
+import time
 from uuid import UUID, uuid4
 
 import pytest
@@ -14,6 +15,9 @@ from bus.trust import chains, editing
 from bus.wire import notes
 from bus.wire.context import Hop
 from bus.wire.envelope import MessageType, compose
+from bus.wire.events import Event
+from bus.wire.parcels import Parcel
+from bus.wire.topology import to_queue
 from insider import make_team, only_links, parcel, post, reasons
 from support import agent_with, dead_letters, eventually, forever, reaches
 
@@ -175,3 +179,42 @@ async def test_forgetting_a_removed_member_fails_its_tasks(folder):
         await forget_agent(operator, "leaf", force=True)
         with pytest.raises(TaskFailed, match="retired"):
             await asyncio.wait_for(handle.result(), 10)
+
+
+async def test_a_message_signed_for_another_queue_cannot_be_copied_in(
+    rabbitmq, tmp_path, monkeypatch
+):
+    make_team(tmp_path, rabbitmq, monkeypatch)
+    heard, leaf = [], Agent("leaf")
+    leaf.on_message(heard.append)
+    async with connect(name="api", agents=[leaf]) as bus:
+        session = session_of(bus)
+        made = parcel(bus, request("api", "leaf", "for mallory"), to_queue("elsewhere"), "api")
+        copied = {**made.headers, "CC": [session.topology.queue_name("leaf", "inbox")]}
+        await post(bus, made, headers=copied)
+        assert await reasons(bus, 1) == ["misaddressed"]
+    assert heard == []
+
+
+async def test_a_member_cannot_claim_to_have_been_asked(folder, tmp_path):
+    async with connect(name="api", agents=[agent_with("leaf", lambda t: t.prompt("Go?"))]) as bus:
+        handle, session = await bus.delegate("leaf"), session_of(bus)
+        await handle.wait()
+        async with connect(ledger=tmp_path / "first") as operator:
+            await operator.handle(handle.id)  # So the true event is the older one.
+        claim = Event(
+            v=1,
+            at=time.time(),
+            event="submitted",
+            task=handle.id,
+            agent="mallory",
+            caller="api",
+            deadline=time.time() + 60,
+        )
+        forged = Parcel(to_queue(session.topology.events), claim.model_dump_json().encode())
+        # Enough to fill the newest part of the stream, which is searched first.
+        await asyncio.gather(
+            *(post(bus, session.seals.seal(forged, "mallory")) for _ in range(250))
+        )
+        async with connect(ledger=tmp_path / "second") as operator:
+            assert (await (await operator.handle(handle.id)).status()).agent == "leaf"

@@ -28,6 +28,7 @@ async def check_up() -> list[Finding]:
         seen.team, seen.where = settings.team, ", ".join(map(broker_label, settings.urls))
         patience = 3 * settings.tuning.timeout
         async with asyncio.timeout(patience), connect() as bus:
+            seen.team = bus.team  # A manifest may be all that names it.
             await _observe(bus, seen)
     except TimeoutError:
         why = f"{seen.where} did not answer in {patience:g} s; check its load and its log"

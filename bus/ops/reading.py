@@ -36,11 +36,11 @@ class Reader:
 
     async def read_back(self, enough: Callable[[], bool] = lambda: False) -> None:
         """`enough` is asked now and then, with `reached` up to date."""
-        async with contextlib.aclosing(backwards(self._session, self._end)) as bodies:
+        async with contextlib.aclosing(backwards(self._session, self._end)) as batches:
             first: list[float] = []
-            async for body in bodies:
-                if body is not None:
-                    events = await self._take(body)
+            async for batch in batches:
+                if batch is not None:
+                    events = await self._take(trusted_lines(self._session, batch))
                     if events and len(first) < _DATED_BY:
                         first.append(max(event.at for event in events))
                     continue

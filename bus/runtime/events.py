@@ -22,8 +22,8 @@ async def end_of_events(session: Session) -> int:
         return await last_offset(session.transport, _stream(session), math.inf)
 
 
-async def backwards(session: Session, end: int) -> AsyncGenerator[bytes | None]:
-    """Each body up to `end`, in windows that go back in time: most questions are about now.
+async def backwards(session: Session, end: int) -> AsyncGenerator[Parcel | None]:
+    """Each batch up to `end`, in windows that go back in time: most questions are about now.
 
     `None` ends a window: by then, all that came after the window's start has been given.
     """
@@ -39,7 +39,7 @@ async def backwards(session: Session, end: int) -> AsyncGenerator[bytes | None]:
                 offset = found[0]
                 oldest = offset if oldest is None else oldest
                 if offset <= end:
-                    yield trusted_lines(session, found[1])
+                    yield found[1]
         yield None
         if oldest is None or oldest > end:  # Retention has removed the rest.
             return

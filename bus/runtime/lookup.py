@@ -15,6 +15,7 @@ from bus.transactions import caller
 from bus.transactions.tx import Tx
 from bus.wire.context import State
 from bus.wire.events import Event, events_in
+from bus.wire.parcels import Parcel
 
 
 def checked_id(task_id: UUID | str) -> str:
@@ -78,20 +79,35 @@ def _unknown(session: Session, task_id: str) -> UnknownTask:
 
 
 async def _submission(session: Session, task_id: str) -> Event | None:
-    def search(body: bytes | None) -> Event | None:
-        for event in events_in(body) if body and task_id.encode() in body else ():
+    """Any member can claim to have been asked, so an agent's word is the last resort."""
+    by_agent: Event | None = None
+
+    def search(batch: Parcel | None) -> Event | None:
+        nonlocal by_agent
+        if batch is None or task_id.encode() not in batch.body:
+            return None
+        for event in events_in(trusted_lines(session, batch)):
             if (event.event, event.task) == (State.SUBMITTED, task_id):
-                return event
+                if _speaks_for(session, batch, event.caller):
+                    return event
+                by_agent = by_agent or event
         return None
 
     end = await end_of_events(session)
-    async with contextlib.aclosing(backwards(session, end)) as bodies:
-        async for body in bodies:
-            if event := search(body):
+    async with contextlib.aclosing(backwards(session, end)) as batches:
+        async for batch in batches:
+            if event := search(batch):
                 return event
     give_up = time.monotonic() + 4 * EVENTS_EVERY  # Its caller may not have sent it yet.
     async with following(session, end + 1) as reader:
         while (left := give_up - time.monotonic()) > 0 and (found := await reader.next(left)):
-            if event := search(trusted_lines(session, found[1])):
+            if event := search(found[1]):
                 return event
-    return None
+    return by_agent
+
+
+def _speaks_for(session: Session, batch: Parcel, member: str) -> bool:
+    if session.seals is None:
+        return True
+    signer = session.seals.signer_of(batch)
+    return signer == member or session.seals.manifest.may_operate(signer)

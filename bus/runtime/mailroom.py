@@ -67,7 +67,8 @@ class Mailroom:
     def sort(self, lane: Lane, delivery: Delivery) -> None:
         """Every delivery to the participant comes through here, on whichever queue."""
         self._received += lane == "mail"
-        if message := self._session.post.open(delivery, self._participant.name):
+        participant = self._participant
+        if message := self._session.post.open(delivery, participant.name, participant.seat.mailbox):
             belongs = lane_of(message)
             if belongs == "mail":
                 self._record(delivery, message, lane)

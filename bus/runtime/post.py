@@ -80,7 +80,7 @@ class Post:
         error.may_arrive = may_arrive
         return error
 
-    def open(self, delivery: Delivery, agent: str) -> AgentMessage | None:
+    def open(self, delivery: Delivery, agent: str, queue: str = "") -> AgentMessage | None:
         """The envelope in a delivery. One that is invalid, untrusted or late is disposed of."""
         parcel = delivery.parcel
         topic = topic_of(self._topology, parcel)
@@ -89,6 +89,7 @@ class Post:
             message = decode(parcel.body, *limits, reply_to=parcel.reply_to, topic=topic)
             if self._seals:
                 message = self._seals.checked(parcel, message, agent)
+                self._seals.check_queue(parcel, queue)
         except InvalidMessage as error:
             self.discard(delivery, agent, error.code, error.message)
             return None

@@ -123,6 +123,12 @@ class Seals:
                 raise _unknown(sender)
         return routed(message, route)
 
+    def check_queue(self, parcel: Parcel, own: str) -> None:
+        """RabbitMQ's CC header copies a message to other queues, with its routing key unchanged."""
+        recipient = self.recipient(parcel)
+        if not recipient.startswith(("agent:", "topic:")) and recipient != f"queue:{own}":
+            raise Untrusted(f"it was signed for {recipient[:300]}", code="misaddressed")
+
     def recipient(self, parcel: Parcel) -> str:
         """An agent's three queues count as one, since any message works on any of them."""
         topology, (exchange, key) = self._topology, parcel.address
