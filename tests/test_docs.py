@@ -83,7 +83,7 @@ def test_the_protocol_states_every_queue_argument():
         *topology.exchanges(),
         *topology.shared_queues(),
         topology.agent_queue("a", "tasks"),
-        topology.mailbox("m"),
+        topology.mailbox("c", "m"),
         topology.process_queue("p"),
     ]
     stated = [f"`{k}: {v}`".replace("bus.t", "P") for p in parts for k, v in p.arguments.items()]

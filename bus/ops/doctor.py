@@ -40,7 +40,7 @@ async def check_up() -> list[Finding]:
 
 async def _observe(bus: Bus, seen: Observed) -> None:
     session = session_of(bus)
-    seen.broker = await session.transport.examine()
+    seen.broker = await session.transport.examine(session.member)
     # The broker tells only those who publish of an alarm, which connecting has done.
     seen.blocked = await session.transport.is_blocked()
     if not seen.blocked:  # No card gets through an alarm.

@@ -130,12 +130,15 @@ def _permissions(broker: BrokerFacts, team: str) -> Finding:
     if broker.denied:
         detail = f"this user lacks {', '.join(broker.denied)}"
         return Finding("permissions", "critical", detail, _grant(team))
-    return Finding("permissions", "ok", f"configure, write and read on bus.{team}.*")
+    return Finding("permissions", "ok", f"all that this user needs on bus.{team}.*")
 
 
 def _grant(team: str) -> str:
     own = rf"bus\.{team}\."
-    return rf"rabbitmqctl set_permissions -p VHOST USER '^{own}' '^({own}|amq\.default$)' '^{own}'"
+    return (
+        "for a member, import the file from `bus team definitions`; for the whole team, run "
+        rf"rabbitmqctl set_permissions -p VHOST USER '^{own}' '^({own}|amq\.default$)' '^{own}'"
+    )
 
 
 def _alarms(blocked: bool) -> Finding:

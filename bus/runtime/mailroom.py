@@ -34,7 +34,7 @@ class Mailroom:
         seat = self._participant.seat
         if seat.is_agent:
             return seat.topology.agent_queue(seat.name, "mail")
-        return seat.topology.mailbox(seat.ledger_id)
+        return seat.topology.mailbox(seat.name, seat.ledger_id)
 
     async def declare(self) -> None:
         """A queue that has expired or was deleted took its mail with it, so ask for that again."""

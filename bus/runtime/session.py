@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 from uuid import UUID, uuid4
 
 from bus.background import Background
@@ -44,7 +45,9 @@ class Session:
         self.trust = _trust_in(settings)
         self.topology = Topology(self.trust.manifest.id if self.trust else settings.team)
         self.seals = Seals(self.trust, self.topology) if self.trust else None
-        self.process = uuid4().hex[:16]
+        self.member = self._logged_in_as()
+        # The name is in the id, so that the broker can keep its queues to that member.
+        self.process = (f"{self.member}." if self.member else "") + uuid4().hex[:16]
         self.queue = self.topology.process_queue(self.process)
         self.background = Background()
         self.signals = Signals()
@@ -63,6 +66,12 @@ class Session:
         self._asked: dict[UUID, tuple[str, set[str]]] = {}  # By whom, and of whom.
         self._wakes: dict[str, set[str]] = {}
         self._consumer: Consumer | None = None
+
+    def _logged_in_as(self) -> str | None:
+        if not self.trust:
+            return None
+        user = urlsplit(self.settings.urls[0]).username or ""
+        return self.topology.member_of(user) or self.trust.default_name()
 
     async def open(self) -> None:
         await self.transport.open()

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from bus.errors import SetupError
@@ -25,7 +26,10 @@ def wanted_version() -> str:
 
 
 class PrivateBroker(PrivateServer):
-    """RabbitMQ on loopback, with its state in `folder`. `config` is extra rabbitmq.conf text."""
+    """RabbitMQ on loopback, with its state in `folder`. `config` is extra rabbitmq.conf text.
+
+    `plugins` names those to enable, of the ones that come with RabbitMQ.
+    """
 
     _title = "RabbitMQ"
     _stop_signal = signal.SIGTERM
@@ -37,9 +41,11 @@ class PrivateBroker(PrivateServer):
         port: int | None = None,
         config: str = "",
         version: str | None = None,
+        plugins: Sequence[str] = (),
     ) -> None:
         super().__init__(folder, port=port)
         self.config = config
+        self.plugins = tuple(plugins)
         self.version = version or wanted_version()
 
     @property
@@ -73,7 +79,7 @@ class PrivateBroker(PrivateServer):
     def _launch(self) -> None:
         prefix = install("rabbitmq-server", self.version)
         self._remember("prefix", str(prefix))
-        (self.folder / "enabled_plugins").write_text("[].\n")
+        (self.folder / "enabled_plugins").write_text(f"[{','.join(self.plugins)}].\n")
         (self.folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
             "disk_free_limit.absolute = 10MB\n"

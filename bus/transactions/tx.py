@@ -48,7 +48,7 @@ class Seat:
         """The queue for its results and updates."""
         if self.is_agent:
             return self.topology.queue_name(self.name, "mail")
-        return self.topology.mailbox(self.ledger_id).name
+        return self.topology.mailbox(self.name, self.ledger_id).name
 
     @property
     def orphans(self) -> str:

@@ -99,8 +99,8 @@ class Transport(Protocol):
     async def diagnose(self) -> str:
         """Why publishes are not being confirmed, in words."""
 
-    async def examine(self) -> BrokerFacts:
-        """Changes nothing, and works under an alarm."""
+    async def examine(self, member: str | None = None) -> BrokerFacts:
+        """Changes nothing, and works under an alarm. A `member` needs only its own queues."""
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
         """Wait for a connection and for room; cancelled until then, nothing was sent.

@@ -45,6 +45,10 @@ _PERMANENT = (aiormq.ChannelAccessRefused, aiormq.ChannelPreconditionFailed)
 FAULTS = (LinkLost, SetupError, aiormq.ChannelNotFoundEntity)  # All that `guarded` raises.
 
 
+class Forbidden(SetupError):
+    """The broker's user lacks a permission."""
+
+
 async def guarded(call: Awaitable[T]) -> T:
     """Await an aiormq call in a task of its own.
 
@@ -62,7 +66,8 @@ async def guarded(call: Awaitable[T]) -> T:
             raise LinkLost(str(error)) from None
         if isinstance(error, aiormq.ChannelNotFoundEntity):
             raise
-        raise SetupError(_refusal(error), code="broker_refused") from None
+        kind = Forbidden if isinstance(error, aiormq.ChannelAccessRefused) else SetupError
+        raise kind(_refusal(error), code="broker_refused") from None
     except Exception as error:
         raise LinkLost(str(error) or type(error).__name__) from None
 
@@ -208,5 +213,6 @@ def _connect_error(url: str, error: BaseException) -> BusError:
 def _refusal(error: Exception) -> str:
     text = error.args[0] if error.args else error
     if isinstance(error, aiormq.ChannelAccessRefused):
-        return f"the broker refused access: {text}; give this user permissions on bus.*"
+        fix = "log in as the member whose queue it is, or give this user permissions on bus.*"
+        return f"the broker refused access: {text}; {fix}"
     return f"the broker refused: {text}; if a queue of that name is not the bus's, delete it"

@@ -130,7 +130,7 @@ class _Broker:
 
 
 def _matches(exchange: Exchange, binding: Binding, parcel: Parcel) -> bool:
-    if exchange.kind == "topic":
+    if exchange.kind == "topic" and ("*" in binding.key or "#" in binding.key):
         return topic_matches(binding.key, parcel.address.key)
     if exchange.kind == "headers":
         wanted = {key: value for key, value in binding.arguments.items() if key != "x-match"}
@@ -233,7 +233,7 @@ class MemoryTransport:
     async def diagnose(self) -> str:
         return "the in-memory broker did not take the message"
 
-    async def examine(self) -> BrokerFacts:
+    async def examine(self, member: str | None = None) -> BrokerFacts:
         return BrokerFacts("the in-memory broker", "")
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:

@@ -19,17 +19,18 @@ Probe = Callable[[aiormq.Channel], Awaitable[object]]
 _REFUSED = re.compile(r"(configure|write|read) access to (?:exchange|queue) '([^']*)'")
 
 
-async def denied(topology: Topology, run: Callable[[Probe], Awaitable[object]]) -> tuple[str, ...]:
+async def denied(
+    topology: Topology, member: str | None, run: Callable[[Probe], Awaitable[object]]
+) -> tuple[str, ...]:
     nobody = uuid4().hex
-    queues = [
-        f"{topology.prefix}.{kind}.{nobody}" for kind in ("inbox", "tasks", "mail", "mailbox")
-    ]
-    written = [*queues, topology.agents, topology.topics, "amq.default"]
+    queues = [f"{topology.prefix}.{kind}.{member or nobody}" for kind in ("inbox", "tasks", "mail")]
+    queues.append(f"{topology.prefix}.mailbox.{member or nobody}.{nobody}")
+    own = topology.process_queue(f"{member or nobody}.{nobody}").name
+    written = [*queues, topology.agents, topology.topics, topology.expired, "amq.default"]
     read = [*queues, topology.agents, topology.topics, topology.events]
     probes: list[Probe] = [partial(_delete, name) for name in queues]
-    # Connecting has bound the dead queue, which proves both permissions on its name.
-    probes += [partial(_unbind, topology.dead, name, nobody) for name in written]
-    probes += [partial(_unbind, name, topology.dead, nobody) for name in read]
+    probes += [partial(_unbind, own, name, nobody) for name in written]
+    probes += [partial(_unbind, name, own, nobody) for name in read]
 
     async def refusal(probe: Probe) -> str | None:
         try:
@@ -42,11 +43,12 @@ async def denied(topology: Topology, run: Callable[[Probe], Awaitable[object]]) 
             return found and f"{found[1]} on {found[2].replace(nobody, '*')}"
         return None
 
-    return tuple(filter(None, await asyncio.gather(*map(refusal, probes))))
+    return tuple(dict.fromkeys(filter(None, await asyncio.gather(*map(refusal, probes)))))
 
 
-async def _delete(queue: str, channel: aiormq.Channel) -> None:
-    await channel.queue_delete(queue)
+async def _delete(name: str, channel: aiormq.Channel) -> None:
+    """As an exchange, because a queue of that name may exist."""
+    await channel.exchange_delete(name)
 
 
 async def _unbind(source: str, destination: str, key: str, channel: aiormq.Channel) -> None:

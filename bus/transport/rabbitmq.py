@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -15,11 +16,12 @@ from bus.settings import Tuning
 from bus.transport import permissions, saving
 from bus.transport.base import BrokerFacts, Consumer, LinkLost, QueueState, Subscription
 from bus.transport.consumer import RabbitConsumer
-from bus.transport.link import BACKOFF, Link, close_quietly, guarded
+from bus.transport.link import BACKOFF, Forbidden, Link, close_quietly, guarded
 from bus.transport.publisher import Publisher
 from bus.wire.parcels import Parcel
 from bus.wire.topology import Binding, Queue, Topology
 
+log = logging.getLogger("bus")
 T = TypeVar("T")
 _PARALLEL_DECLARES = 8
 
@@ -33,7 +35,7 @@ class RabbitTransport:
         self._tuning = tuning
         self._sending = Link(urls, tuning, "publishing", self._reconnected)
         self._receiving = Link(urls, tuning, "consuming", self._reconnected)
-        self._publisher = Publisher(self._sending, partial(self._with_channel, self._shared))
+        self._publisher = Publisher(self._sending, self._declare_shared)
         self._declared: set[str] = set()
         self._declares = asyncio.Semaphore(_PARALLEL_DECLARES)
         self._background = Background()
@@ -71,9 +73,9 @@ class RabbitTransport:
             return "the broker has a memory or disk alarm, and takes no messages until it clears"
         return self._publisher.problem or "the broker did not answer"
 
-    async def examine(self) -> BrokerFacts:
+    async def examine(self, member: str | None = None) -> BrokerFacts:
         server = (await self._receiving.connection()).server_properties
-        denied = await permissions.denied(self._topology, self._with_channel)
+        denied = await permissions.denied(self._topology, member, self._with_channel)
         return BrokerFacts(str(server.get("product", "")), str(server.get("version", "")), denied)
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
@@ -100,18 +102,22 @@ class RabbitTransport:
         try:
             state = await self._with_channel(partial(self._queue, queue))
         except aiormq.ChannelNotFoundEntity:  # An exchange was deleted.
-            await self._with_channel(self._shared)
+            await self._declare_shared()
             state = await self._with_channel(partial(self._queue, queue))
+        except Forbidden:
+            if queue in self._topology.shared_queues() and (found := await self._given(queue)):
+                return found
+            raise
         if is_new:
             await self._with_channel(partial(saving.save_queues, self._topology.prefix))
         return state
 
     async def inspect(self, queue: str) -> QueueState | None:
         try:
-            found = await self._with_channel(lambda c: c.queue_declare(queue, passive=True))
-        except aiormq.ChannelNotFoundEntity:
+            return await self._look(queue)
+        except Forbidden:  # Since RabbitMQ 4.2.6, a user sees only the queues that it may use.
+            log.info("the broker does not let this user see %s", queue)
             return None
-        return QueueState(found.message_count or 0, found.consumer_count or 0)
 
     async def unbind(self, queue: str, binding: Binding) -> None:
         with contextlib.suppress(aiormq.ChannelNotFoundEntity):
@@ -121,9 +127,36 @@ class RabbitTransport:
         self._declared.discard(queue)
         await self._with_channel(lambda channel: channel.queue_delete(queue))
 
+    async def _look(self, queue: str) -> QueueState | None:
+        try:
+            found = await self._with_channel(lambda c: c.queue_declare(queue, passive=True))
+        except aiormq.ChannelNotFoundEntity:
+            return None
+        return QueueState(found.message_count or 0, found.consumer_count or 0)
+
+    async def _given(self, queue: Queue) -> QueueState | None:
+        """A shared queue that this user may not declare. `None` only if it is surely missing."""
+        try:
+            return await self._look(queue.name)
+        except Forbidden:
+            return QueueState(0, 0)
+
+    async def _declare_shared(self) -> None:
+        """A member may not: whoever can declare them can also delete them."""
+        try:
+            await self._with_channel(self._shared)
+        except Forbidden as refusal:
+            for queue in self._topology.shared_queues():
+                if not await self._given(queue):
+                    cause = refusal.message.rpartition("; ")[0]
+                    fix = "import the file from `bus team definitions`, or let this user make it"
+                    message = f"{cause}, and {queue.name} is missing; {fix}"
+                    raise Forbidden(message, code=refusal.code) from None
+                self._declared.add(queue.name)
+
     async def _start_team(self) -> None:
         is_new = await self.inspect(self._topology.directory) is None
-        await self._with_channel(self._shared)
+        await self._declare_shared()
         if is_new:
             with contextlib.suppress(SetupError):  # A user may be confined to its team's names.
                 try:
@@ -137,7 +170,7 @@ class RabbitTransport:
 
     async def _restore(self) -> None:
         try:
-            await self._with_channel(self._shared)  # The broker may have come back empty.
+            await self._declare_shared()  # The broker may have come back empty.
         finally:
             for callback in list(self.on_reconnect):
                 callback()

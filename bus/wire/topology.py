@@ -58,21 +58,22 @@ class Topology:
         self.dead = f"{self.prefix}.dead"
         self.events = f"{self.prefix}.events"
         self.directory = f"{self.prefix}.directory"
-        self._expired = f"{self.prefix}.expired"
+        self.expired = f"{self.prefix}.expired"
 
     def exchanges(self) -> tuple[Exchange, ...]:
         return (
-            Exchange(self.agents, "direct"),
+            # Not direct: only on a topic exchange can the broker limit the keys that a user binds.
+            Exchange(self.agents, "topic"),
             Exchange(self.topics, "topic"),
             Exchange(self.dead, "fanout"),
-            Exchange(self._expired, "headers", {"alternate-exchange": self.dead}),
+            Exchange(self.expired, "headers", {"alternate-exchange": self.dead}),
         )
 
     def shared_queues(self) -> tuple[Queue, ...]:
         dead: Arguments = {**_QUORUM, "x-max-length": 100_000, "x-max-length-bytes": 1024 * _MIB}
         # Expired broadcasts need a queue to vanish into: with none, the broker would keep them.
         discard: Arguments = {"x-queue-type": "classic", "x-max-length": 0}
-        broadcasts = Binding(self._expired, "", {"x-match": "all", MODE_HEADER: "Broadcast"})
+        broadcasts = Binding(self.expired, "", {"x-match": "all", MODE_HEADER: "Broadcast"})
         return (
             Queue(self.dead, dead, (Binding(self.dead),)),
             Queue(f"{self.prefix}.discard", discard, (broadcasts,)),
@@ -82,6 +83,14 @@ class Topology:
 
     def shared_queue(self, name: str) -> Queue:
         return next(queue for queue in self.shared_queues() if queue.name == name)
+
+    def user(self, member: str) -> str:
+        """A member's login on the broker."""
+        return f"{self.team}.{member}"
+
+    def member_of(self, user: str) -> str | None:
+        team, _, member = user.partition(".")
+        return member if team == self.team and is_name(member) else None
 
     def address(self, agent: str, lane: Lane) -> Address:
         return Address(self.agents, agent if lane == "inbox" else f"{agent}.{lane}")
@@ -99,9 +108,9 @@ class Topology:
         bindings = (Binding(*self.address(agent, lane)), *self._subscriptions(patterns))
         return Queue(self.queue_name(agent, lane), self._work_queue(), bindings)
 
-    def mailbox(self, ledger_id: str) -> Queue:
+    def mailbox(self, caller: str, ledger_id: str) -> Queue:
         arguments = {**self._work_queue(), "x-expires": 14 * _DAY_MS}
-        return Queue(f"{self.prefix}.mailbox.{ledger_id}", arguments)
+        return Queue(f"{self.prefix}.mailbox.{caller}.{ledger_id}", arguments)
 
     def process_queue(self, process: str, patterns: tuple[str, ...] = ()) -> Queue:
         """Outlives a reconnection, so that replies on their way are kept."""
@@ -121,7 +130,7 @@ class Topology:
             "x-max-length": 1_000_000,
             "x-max-length-bytes": 8192 * _MIB,
             "x-overflow": "reject-publish",
-            "x-dead-letter-exchange": self._expired,
+            "x-dead-letter-exchange": self.expired,
             "x-dead-letter-strategy": "at-least-once",
         }
 
