@@ -10,8 +10,8 @@ from bus.ledger.sqlite import SqliteDriver
 from bus.ledger.store import Store
 from bus.rules import ids
 from bus.rules.admission import capped
-from bus.rules.work import work_of
 from bus.rules.routing import lane_of
+from bus.rules.work import work_of
 from bus.settings import Tuning
 from bus.transactions import callee, caller, mail, reports
 from bus.transactions.tx import Seat, Tx
