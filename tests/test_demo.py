@@ -76,7 +76,8 @@ def workers(mark):
     return [int(line.split()[0]) for line in lines]
 
 
-def test_by_default_it_reviews_the_bus_and_prints_the_tree():
+def test_by_default_it_reviews_the_bus_and_prints_the_tree(monkeypatch, tmp_path):
+    monkeypatch.setenv("BUS_TRUST", str(tmp_path / "of another team"))
     done = demo()
     assert (done.returncode, done.stderr) == (0, "")
     assert "a URL with a password in it" in done.stdout  # The local broker's guest:guest.

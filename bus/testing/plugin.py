@@ -47,6 +47,7 @@ def bus_env(
     """Point `connect()` and subprocesses at the broker, a fresh team and an empty ledger."""
     ledger = tmp_path_factory.mktemp("ledger")
     env = {"BUS_URL": bus_url, "BUS_TEAM": bus_team, "BUS_LEDGER": str(ledger)}
+    monkeypatch.delenv("BUS_TRUST", raising=False)  # It would be another team's.
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     return env

@@ -64,6 +64,9 @@ def _run(root: Path, url: str, crash: bool) -> tuple[Report, "Verdict | None"]:
     from rich.console import Console
     from rich.text import Text
 
+    on_users_broker = url and not crash and not url.lower().startswith(MEMORY)
+    if not on_users_broker:  # Their manifest has none of the demo's agents.
+        os.environ.pop("BUS_TRUST", None)
     console = Console(stderr=True)
     with console.status("reading the files") as status:
 
@@ -80,7 +83,7 @@ def _run(root: Path, url: str, crash: bool) -> tuple[Report, "Verdict | None"]:
             outcome = asyncio.run(review_with_crashes(root, progress, say))
             say("")
             return outcome
-        if url and not url.lower().startswith(MEMORY):
+        if on_users_broker:
             return asyncio.run(review_on_broker(url, root, progress)), None
         return asyncio.run(review_embedded(root, progress)), None
 
