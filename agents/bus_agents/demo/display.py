@@ -1,6 +1,6 @@
 """A report on a terminal. Everything goes in as `Text`, so nothing in it is read as markup."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from rich.console import Console
@@ -12,7 +12,7 @@ from bus_agents.demo.review import Branch, Report
 
 MAX_FINDINGS = 50
 MAX_TREES = 3
-MAX_CHILDREN = 18
+MAX_CHILDREN_EACH = 6
 _COLOURS = {"high": "bold red", "medium": "yellow", "low": "cyan"}
 
 
@@ -33,10 +33,13 @@ def show(report: Report, console: Console) -> None:
     console.print()
     for root in report.tasks[:MAX_TREES]:
         tree = Tree(_label(root))
-        for child in root.children[:MAX_CHILDREN]:
-            tree.add(_label(child))
-        if hidden := root.children[MAX_CHILDREN:]:
-            tree.add(_more(len(hidden), "task"))
+        by_agent: Counter[str] = Counter()
+        for child in root.children:
+            by_agent[child.agent] += 1
+            if by_agent[child.agent] <= MAX_CHILDREN_EACH:
+                tree.add(_label(child))
+        if unshown := len(root.children) - len(tree.children):
+            tree.add(_more(unshown, "task"))
         console.print(tree)
     if hidden := report.tasks[MAX_TREES:]:
         console.print(_more(len(hidden), "tree"))
