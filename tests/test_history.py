@@ -58,8 +58,8 @@ def all_ended(count):
 
 async def raw_events(bus):
     session = session_of(bus)
-    bodies = backwards(session, await end_of_events(session))
-    return b"".join([body async for body in bodies if body])
+    batches = backwards(session, await end_of_events(session))
+    return b"".join([batch.body async for batch in batches if batch])
 
 
 async def test_a_tree_shows_its_steps_tokens_and_first_cause(any_broker):
