@@ -133,9 +133,9 @@ class Watch:
         if not row.admitted:
             return "it waits to be admitted to its tree"
         queued = row.state == State.SUBMITTED
-        note = waiting_note(self.session, row.agent, queued=queued) or row.paused
-        if note is None and queued and (follows := row.follows):
+        # Room at the agent would not help it, so its turn is the truer reason.
+        if queued and not row.paused and (follows := row.follows):
             before = await self.participant.transact(lambda tx: tx.store.get(CallRow, follows))
             if before and before.ended_at is None:
                 return f"it waits for {follows}, the task before it in its conversation"
-        return note
+        return waiting_note(self.session, row.agent, queued=queued) or row.paused
