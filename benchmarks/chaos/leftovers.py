@@ -23,7 +23,7 @@ async def still_open(url: str, ledger: str, team: str) -> dict[str, int]:
     for name in (*AGENTS, f"{CALLER}.caller"):
         ledger_id, rows = await asyncio.to_thread(_read, ledger, f"{team}.{name}")
         counts |= {f"{what} in the ledger {name}": count for what, count in rows.items()}
-        queues += [] if name in AGENTS else [f"mailbox.{ledger_id}"]
+        queues += [] if name in AGENTS else [f"mailbox.{CALLER}.{ledger_id}"]
     async with await aio_pika.connect(url, timeout=30) as connection:
         channel = await connection.channel()
         for name in queues:
