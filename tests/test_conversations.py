@@ -349,3 +349,12 @@ async def test_a_fork_is_no_loop_and_every_other_limit_holds(any_broker):
         assert await bus.ask("w") == [["w", "w"], 1]
         with pytest.raises(TaskFailed, match="depth of 3"):
             await bus.ask("w", "deep", budget=Budget(depth=3))
+
+
+async def test_a_follow_up_says_that_its_agent_is_offline(any_broker):
+    async with connect(name="api") as bus:
+        async with connect(agents=[agent_with("w", listen)]):
+            pass
+        await bus.directory()
+        second = await (await bus.delegate("w", "one")).follow_up("two")
+        assert "w is offline" in (await second.status()).note

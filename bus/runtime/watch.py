@@ -133,9 +133,11 @@ class Watch:
         if not row.admitted:
             return "it waits to be admitted to its tree"
         queued = row.state == State.SUBMITTED
-        # Room at the agent would not help it, so its turn is the truer reason.
+        turn = None
         if queued and not row.paused and (follows := row.follows):
             before = await self.participant.transact(lambda tx: tx.store.get(CallRow, follows))
             if before and before.ended_at is None:
-                return f"it waits for {follows}, the task before it in its conversation"
-        return waiting_note(self.session, row.agent, queued=queued) or row.paused
+                turn = f"it waits for {follows}, the task before it in its conversation"
+        # Room at the agent would not help a task whose turn has not come.
+        waits_for_room = queued and turn is None
+        return waiting_note(self.session, row.agent, queued=waits_for_room) or row.paused or turn
