@@ -200,6 +200,7 @@ def test_the_plugin_works_in_another_project(tmp_path, private_broker):
         *("-m", "pytest", "-s", f"--basetemp={tmp_path / 'tmp'}"),
         cwd=tmp_path,
         BUS_TEST_URL=private_broker.url,
+        PYTEST_ADDOPTS="",
         DOCKER_HOST=f"unix://{tmp_path}/absent.sock",
     )
     assert "3 passed" in done.stdout, done.stdout + done.stderr

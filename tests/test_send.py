@@ -42,10 +42,12 @@ def test_a_file_is_read_however_it_was_saved(way):
     assert [json.loads(entry.body) for entry in entries_in(SAVED[way])] == DOCUMENTS
 
 
+# The cases are made when the tests are collected, and must not have expired when they run.
+LASTING = line(ttl=86_400)
 FAULTS = {
-    "line 3: ttl": line() + "\n" + line(ttl="soon"),
-    "line 2: sender.agent_id": line() + line(sender={}),
-    "line 2, item 2: delivery_mode": f"[{line()}, {line(delivery_mode='Maybe')}]",
+    "line 3: ttl": LASTING + "\n" + line(ttl="soon"),
+    "line 2: sender.agent_id": LASTING + line(sender={}),
+    "line 2, item 2: delivery_mode": f"[{LASTING}, {line(delivery_mode='Maybe')}]",
     r"line 2, column \d+: this is not JSON": line() + line()[:30] + "\n" + line(),
     "line 3, column 1: .* starts on line 2": line() + line()[:-2] + "\n" + line(),
     "line 2, column 1: the array needs a comma": f"[{line()}{line()}]",
