@@ -1,5 +1,8 @@
 """Agent Bus: agents in separate processes hand work to each other over RabbitMQ."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from bus.errors import (
     BusError,
     Conflict,
@@ -14,23 +17,25 @@ from bus.errors import (
     Unreachable,
     Vetoed,
 )
-from bus.rules.routing import AgentInfo
-from bus.runtime.agent import Agent
-from bus.runtime.connection import Bus
-from bus.runtime.conversation import Exchange
-from bus.runtime.handle import Handle
-from bus.runtime.lifetime import connect
-from bus.runtime.logs import add_log_fields
-from bus.runtime.owner import Admission, Outcome, Owner
-from bus.runtime.retry import Retry
-from bus.runtime.rulings import OwnedTask
-from bus.runtime.status import Status, Update
-from bus.runtime.task import Task
-from bus.runtime.writes import Transaction
-from bus.settings import Tuning
-from bus.wire.context import Assignment, Budget, Origin, Prompt, Route, State
-from bus.wire.envelope import AgentEndpoint, AgentMessage, DeliveryMode, MessageType
-from bus.wire.payloads import Expectations
+
+if TYPE_CHECKING:
+    from bus.rules.routing import AgentInfo
+    from bus.runtime.agent import Agent
+    from bus.runtime.connection import Bus
+    from bus.runtime.conversation import Exchange
+    from bus.runtime.handle import Handle
+    from bus.runtime.lifetime import connect
+    from bus.runtime.logs import add_log_fields
+    from bus.runtime.owner import Admission, Outcome, Owner
+    from bus.runtime.retry import Retry
+    from bus.runtime.rulings import OwnedTask
+    from bus.runtime.status import Status, Update
+    from bus.runtime.task import Task
+    from bus.runtime.writes import Transaction
+    from bus.settings import Tuning
+    from bus.wire.context import Assignment, Budget, Origin, Prompt, Route, State
+    from bus.wire.envelope import AgentEndpoint, AgentMessage, DeliveryMode, MessageType
+    from bus.wire.payloads import Expectations
 
 __all__ = [
     "Admission",
@@ -74,3 +79,35 @@ __all__ = [
     "add_log_fields",
     "connect",
 ]
+
+_ON_USE = {
+    "bus.rules.routing": ("AgentInfo",),
+    "bus.runtime.agent": ("Agent",),
+    "bus.runtime.connection": ("Bus",),
+    "bus.runtime.conversation": ("Exchange",),
+    "bus.runtime.handle": ("Handle",),
+    "bus.runtime.lifetime": ("connect",),
+    "bus.runtime.logs": ("add_log_fields",),
+    "bus.runtime.owner": ("Admission", "Outcome", "Owner"),
+    "bus.runtime.retry": ("Retry",),
+    "bus.runtime.rulings": ("OwnedTask",),
+    "bus.runtime.status": ("Status", "Update"),
+    "bus.runtime.task": ("Task",),
+    "bus.runtime.writes": ("Transaction",),
+    "bus.settings": ("Tuning",),
+    "bus.wire.context": ("Assignment", "Budget", "Origin", "Prompt", "Route", "State"),
+    "bus.wire.envelope": ("AgentEndpoint", "AgentMessage", "DeliveryMode", "MessageType"),
+    "bus.wire.payloads": ("Expectations",),
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+
+    def __getattr__(name):
+        for module, names in _ON_USE.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(module), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

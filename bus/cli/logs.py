@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from textwrap import indent
 
 from bus.cli.output import harmless, one_line, say, without_passwords
-from bus.runtime.logs import FIELDS, add_log_fields
 
 
 def log_warnings() -> None:
@@ -16,9 +15,11 @@ def log_warnings() -> None:
 
 
 def log_everything(form: str = "text", level: str = "info") -> None:
+    from bus.runtime.logs import FIELDS, add_log_fields  # It brings the whole runtime.
+
     handler = logging.StreamHandler(sys.stderr)
     handler.addFilter(add_log_fields)
-    handler.setFormatter(_Json() if form == "json" else _Harmless())
+    handler.setFormatter(_Json(FIELDS) if form == "json" else _Harmless(FIELDS))
     _install(handler, logging.getLevelNamesMapping()[level.upper()])
     logging.captureWarnings(form == "json")  # Or they would be lines that are no JSON.
 
@@ -48,13 +49,23 @@ class _Warnings(logging.Handler):
             self.handleError(record)
 
 
-class _Harmless(logging.Formatter):
+class _WithFields(logging.Formatter):
+    def __init__(self, names: tuple[str, ...]) -> None:
+        super().__init__()
+        self._names = names
+
+    def fields(self, record: logging.LogRecord) -> dict[str, str]:
+        values = {name: vars(record).get(name) for name in self._names}
+        return {name: str(value) for name, value in values.items() if value is not None}
+
+
+class _Harmless(_WithFields):
     """A traceback is indented, so that no text in it can pass for a record of its own."""
 
     def format(self, record: logging.LogRecord) -> str:
         when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         text = one_line(f"{when} {record.levelname} {record.name}: {record.getMessage()}")
-        if fields := " ".join(f"{name}={value}" for name, value in _fields(record).items()):
+        if fields := " ".join(f"{name}={value}" for name, value in self.fields(record).items()):
             text += f" [{one_line(fields)}]"
         for detail in (
             record.exc_info and self.formatException(record.exc_info),
@@ -65,19 +76,15 @@ class _Harmless(logging.Formatter):
         return without_passwords(text)
 
 
-class _Json(logging.Formatter):
+class _Json(_WithFields):
     """One object a line, in ASCII, so that no text in it can steer a terminal."""
 
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         entry = {"time": when, "level": record.levelname, "logger": record.name}
-        entry |= {"message": record.getMessage(), **_fields(record)}
+        entry |= {"message": record.getMessage(), **self.fields(record)}
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
         if record.stack_info:
             entry["stack"] = record.stack_info
         return json.dumps({name: without_passwords(text) for name, text in entry.items()})
-
-
-def _fields(record: logging.LogRecord) -> dict[str, str]:
-    return {name: str(value) for name in FIELDS if (value := vars(record).get(name)) is not None}

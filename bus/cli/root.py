@@ -1,5 +1,8 @@
 """The top of the command tree: the built-in commands, and those that other packages add."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import cast
@@ -33,6 +36,11 @@ _BUILT_IN = {
     "tasks": ("bus.cli.history:tasks", "List tasks, by agent, state or age."),
     "team": ("bus.cli.manifest:team", "Make and change a team's signed manifest and keys."),
 }
+# These come through entry points, from this same distribution.
+_READY_MADE = {
+    "demo": "Watch a small team of agents review a folder.",
+    "spool": "Let a sandbox with no network ask through a folder.",
+}
 
 
 class _Extensible(click.Group):
@@ -45,15 +53,27 @@ class _Extensible(click.Group):
         if cmd_name not in _BUILT_IN:
             return _added(cmd_name)
         module, _, attribute = _BUILT_IN[cmd_name][0].partition(":")
-        return cast(click.Command, getattr(import_module(module), attribute))
+        with _loading_for_good():
+            return cast(click.Command, getattr(import_module(module), attribute))
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        rows = {name: short_help for name, (_, short_help) in _BUILT_IN.items()}
+        rows = {name: short_help for name, (_, short_help) in _BUILT_IN.items()} | _READY_MADE
         for name in self.list_commands(ctx):
             if name not in rows and (command := _added(name)) and not command.hidden:
                 rows[name] = command.get_short_help_str(formatter.width - 16)
         with formatter.section("Commands"):
             formatter.write_dl(sorted(rows.items()))
+
+
+@contextlib.contextmanager
+def _loading_for_good() -> Iterator[None]:
+    """Modules stay until the end, so the collector need not walk them: now, later or at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _added(name: str) -> click.Command | None:
