@@ -3,61 +3,73 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, cast
 
-import aiormq
-from aiormq.abc import DeliveredMessage
+from aiormq import spec
+from pamqp.frame import marshal
 from tenacity import AsyncRetrying, retry_if_exception_type
 
 from bus.background import Background, unwatched
 from bus.errors import SetupError
 from bus.transport.base import Delivery, Subscription
 from bus.transport.link import BACKOFF, CLOSE_PATIENCE, FAULTS, Link, close_quietly, guarded
+from bus.transport.traffic import Traffic
 from bus.wire.parcels import Parcel
 from bus.wire.topology import Address
 
 log = logging.getLogger("bus")
 _TAG = "bus"
+_ACKS_LINGER = 0.02
 
 
 class Acks:
-    """The acks of one channel. Those made in one turn of the loop share a frame."""
+    """The acks of one channel. While its window has room, they wait for others to share a frame.
 
-    def __init__(self, channel: aiormq.Channel, background: Background) -> None:
-        self._channel = channel
-        self._background = background
+    Each frame costs the broker a write to its queue's log.
+    """
+
+    def __init__(self, traffic: Traffic, prefetch: int) -> None:
+        self._traffic = traffic
+        self._prefetch = prefetch
         self._open: dict[int, None] = {}  # In delivery order.
         self._settled: list[int] = []
-        self._flushing: asyncio.Task[None] | None = None
+        self._due: asyncio.Handle | None = None
+        self._urgent = False
 
     def expect(self, tag: int) -> Callable[[], None]:
         self._open[tag] = None
+        if self._settled:
+            self._plan()
         return partial(self._settle, tag)
 
-    async def flushed(self) -> None:
-        if self._flushing:
-            await asyncio.wait([self._flushing], timeout=CLOSE_PATIENCE)
+    def flush(self) -> None:
+        # On a closed channel the messages come again, which every receiver allows for.
+        if self._due:
+            self._due.cancel()
+        tags, self._settled, self._due, self._urgent = self._settled, [], None, False
+        oldest_open = next(iter(self._open), math.inf)
+        acks = [spec.Basic.Ack(tag) for tag in tags if tag > oldest_open]
+        if len(acks) < len(tags):
+            acks.append(spec.Basic.Ack(max(tag for tag in tags if tag < oldest_open), True))
+        self._traffic.write(*(marshal(ack, self._traffic.channel.number) for ack in acks))
 
     def _settle(self, tag: int) -> None:
-        if tag in self._open and not self._channel.is_closed:
+        if tag in self._open:
             del self._open[tag]
             self._settled.append(tag)
-            self._flushing = self._flushing or self._background.spawn(self._flush())
+            self._plan()
 
-    async def _flush(self) -> None:
-        # On a closed channel the messages come again, which every receiver allows for.
-        with contextlib.suppress(aiormq.ChannelInvalidStateError):
-            while self._settled:
-                tags, self._settled = self._settled, []
-                oldest_open = next(iter(self._open), None)
-                run = [tag for tag in tags if oldest_open is None or tag < oldest_open]
-                if run:
-                    await self._channel.basic_ack(max(run), multiple=True, wait=False)
-                for tag in set(tags).difference(run):
-                    await self._channel.basic_ack(tag, wait=False)
-        self._flushing = None
+    def _plan(self) -> None:
+        loop, settled = self._traffic.channel.loop, len(self._settled)
+        if not self._urgent and settled >= self._prefetch - len(self._open) - settled:
+            if self._due:
+                self._due.cancel()
+            self._due, self._urgent = loop.call_soon(self.flush), True
+        elif self._due is None:
+            self._due = loop.call_later(_ACKS_LINGER, self.flush)
 
 
 class RabbitConsumer:
@@ -70,7 +82,7 @@ class RabbitConsumer:
         self._subscription = subscription
         self._prepare = prepare
         self._offset = subscription.offset
-        self._channel: aiormq.Channel | None = None
+        self._traffic: Traffic | None = None
         self._acks: Acks | None = None
         self._consuming = False
         self._queue_was_lost = False
@@ -81,7 +93,7 @@ class RabbitConsumer:
 
     @property
     def active(self) -> bool:
-        return self._consuming and self._channel is not None and not self._channel.is_closed
+        return self._consuming and self._traffic is not None and self._traffic.is_open
 
     async def started(self) -> None:
         await asyncio.shield(self._first)
@@ -89,18 +101,21 @@ class RabbitConsumer:
     async def pause(self) -> None:
         consuming = self.active
         self._stop()
-        if consuming and self._channel:
+        if consuming and self._traffic:
             with contextlib.suppress(TimeoutError, *FAULTS):  # Then nothing more arrives anyway.
                 async with asyncio.timeout(CLOSE_PATIENCE):
-                    await guarded(self._channel.basic_cancel(_TAG))
+                    await guarded(self._traffic.channel.basic_cancel(_TAG))
 
     async def close(self) -> None:
         self._stop()
-        if self._acks:
-            await self._acks.flushed()
-        if self._channel:
-            await close_quietly(self._channel)
+        await self._close(self._traffic, self._acks)
         await self._background.cancel()
+
+    async def _close(self, traffic: Traffic | None, acks: Acks | None) -> None:
+        if traffic and acks:
+            acks.flush()
+            await traffic.end()
+            await close_quietly(traffic.channel)
 
     def _stop(self) -> None:
         self._consuming = False
@@ -135,12 +150,14 @@ class RabbitConsumer:
         return ended
 
     async def _consume(self) -> asyncio.Event:
-        if self._channel:
-            self._background.spawn(close_quietly(self._channel))
-            self._channel = None
+        self._background.spawn(self._close(self._traffic, self._acks))
+        self._traffic = None
         self._queue_was_lost |= await self._prepare()
-        channel = self._channel = await self._link.channel()
-        acks = self._acks = Acks(channel, self._background)
+        channel = await self._link.channel()
+        self._traffic = Traffic(
+            channel, lambda frame, properties, body: self._deliver(frame, properties, body, acks)
+        )
+        acks = self._acks = Acks(self._traffic, self._subscription.prefetch)
         ended = asyncio.Event()
         channel.closing.add_done_callback(lambda _: ended.set())
 
@@ -152,19 +169,16 @@ class RabbitConsumer:
         # Without this, a deleted queue would stop its consumer in silence.
         channel.on_consumer_cancel_callbacks.add(on_cancel)
 
-        async def on_message(message: DeliveredMessage) -> None:
-            self._deliver(message, acks)
-
         arguments: Any = None if self._offset is None else {"x-stream-offset": self._offset}
         await guarded(channel.basic_qos(prefetch_count=self._subscription.prefetch))
         await guarded(
-            channel.basic_consume(self._name, on_message, consumer_tag=_TAG, arguments=arguments)
+            channel.basic_consume(self._name, _taken_before, consumer_tag=_TAG, arguments=arguments)
         )
         return ended
 
-    def _deliver(self, message: DeliveredMessage, acks: Acks) -> None:
-        frame = cast(aiormq.spec.Basic.Deliver, message.delivery)
-        properties = message.header.properties
+    def _deliver(
+        self, frame: spec.Basic.Deliver, properties: spec.Basic.Properties, body: bytes, acks: Acks
+    ) -> None:
         headers = properties.headers or {}
         offset = None
         if self._offset is not None:
@@ -173,7 +187,7 @@ class RabbitConsumer:
             self._offset = offset + 1
         parcel = Parcel(
             Address(frame.exchange or "", frame.routing_key or ""),
-            message.body,
+            body,
             message_id=properties.message_id,
             correlation_id=properties.correlation_id,
             reply_to=properties.reply_to,
@@ -186,3 +200,7 @@ class RabbitConsumer:
     @property
     def _name(self) -> str:
         return self._subscription.queue.name
+
+
+async def _taken_before(_: object) -> None:
+    """aiormq wants a callback, but Traffic has taken each delivery before it gets that far."""

@@ -4,16 +4,24 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from itertools import takewhile
 from typing import Any, cast
+from uuid import uuid4
 
 import aiormq
 from aiormq import spec
+from pamqp.body import ContentBody
+from pamqp.frame import marshal
+from pamqp.header import ContentHeader
 from tenacity import AsyncRetrying, retry_if_exception_type
 
-from bus.background import Background, unwatched
+from bus.background import Background, happens
 from bus.transport.base import LinkLost, Nacked, NotSent, Unroutable
 from bus.transport.link import BACKOFF, FAULTS, Link
+from bus.transport.traffic import Confirm, Traffic
 from bus.wire.parcels import Parcel
+from bus.wire.topology import Address
 
 MAX_UNCONFIRMED = 1024
 MAX_UNCONFIRMED_BYTES = 64 * 1024 * 1024
@@ -24,34 +32,26 @@ class Publisher:
     def __init__(self, link: Link, restore: Callable[[], Awaitable[None]]) -> None:
         self._link = link
         self._restore = restore
-        self._channel: aiormq.Channel | None = None
+        self._window: _Window | None = None
         self._opening: asyncio.Task[None] | None = None
         self._background = Background()
-        self._ids: set[str] = set()
-        self._count = self._bytes = 0
-        self._room = asyncio.Event()
-        self.problem: str | None = None
+
+    @property
+    def problem(self) -> str | None:
+        return self._window.problem if self._window else None
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
         while True:
-            if self._channel is None or self._channel.is_closed:
+            if self._window is None or not self._window.traffic.is_open:
                 await self.ready()
-            elif self._must_wait(parcel):
-                self._room.clear()
-                await self._room.wait()
+            elif self._window.must_wait(parcel):
+                self._window.room.clear()
+                await self._window.room.wait()
             else:
-                break
-        self._count += 1
-        self._bytes += len(parcel.body)
-        if parcel.message_id:
-            self._ids.add(parcel.message_id)
-        # A task of its own: cancelling a publish as its return arrives crashes aiormq's reader.
-        confirm = unwatched(asyncio.get_running_loop().create_future())
-        self._background.spawn(self._send(self._channel, parcel, confirm))
-        return confirm
+                return self._window.send(parcel)
 
     async def ready(self) -> None:
-        while self._channel is None or self._channel.is_closed:
+        while self._window is None or not self._window.traffic.is_open:
             if self._opening is None or self._opening.done():
                 self._opening = self._background.spawn(self._open())
             await asyncio.shield(self._opening)
@@ -60,59 +60,109 @@ class Publisher:
         if self._opening:
             self._opening.cancel()
         await self._background.finish(patience)
-
-    def _must_wait(self, parcel: Parcel) -> bool:
-        # aiormq matches a return to its publish by message id, so two with one id would swap.
-        return (
-            self._count >= MAX_UNCONFIRMED
-            or self._bytes >= MAX_UNCONFIRMED_BYTES
-            or parcel.message_id in self._ids
-        )
+        if self._window:
+            await happens(self._window.empty, patience)
 
     async def _open(self) -> None:
         retrying = AsyncRetrying(retry=retry_if_exception_type(FAULTS), wait=BACKOFF)
         async for attempt in retrying:
             with attempt:
-                if self._channel:  # It may have closed because an exchange was deleted.
+                if self._window:  # It may have closed because an exchange was deleted.
                     await self._restore()
-                self._channel = await self._link.channel(confirms=True)
+                channel = await self._link.channel(confirms=True)
+                self._window = _Window(channel, self.problem)
 
-    async def _send(
-        self, channel: aiormq.Channel, parcel: Parcel, confirm: asyncio.Future[None]
-    ) -> None:
-        failure: NotSent | None = None
+
+class _Window:
+    """The publishes of one channel that the broker has not yet confirmed."""
+
+    def __init__(self, channel: aiormq.Channel, problem: str | None) -> None:
+        self.traffic = Traffic(channel, self._returned, self._confirmed)
+        self.problem = problem
+        self.room = asyncio.Event()
+        self.empty = asyncio.Event()
+        self.empty.set()
+        self._count = self._bytes = 0
+        self._by_tag: dict[int, tuple[str, int]] = {}  # Each one's id and size, oldest first.
+        self._by_id: dict[str, asyncio.Future[None]] = {}
+        channel.closing.add_done_callback(self._closed)
+
+    def must_wait(self, parcel: Parcel) -> bool:
+        # A return is matched to its publish by message id, so two with one id would swap.
+        return (
+            len(self._by_tag) >= MAX_UNCONFIRMED
+            or self._bytes >= MAX_UNCONFIRMED_BYTES
+            or parcel.message_id in self._by_id
+        )
+
+    def send(self, parcel: Parcel) -> asyncio.Future[None]:
+        channel, message_id = self.traffic.channel, parcel.message_id or uuid4().hex
+        confirm: asyncio.Future[None] = channel.loop.create_future()
         try:
-            await channel.basic_publish(
-                parcel.body,
-                exchange=parcel.address.exchange,
-                routing_key=parcel.address.key,
-                properties=_properties(parcel),
-                mandatory=True,
-                wait=False,
-            )
-            self.problem = None
-        except (aiormq.PublishError, ValueError, TypeError):  # The last two: no such key can exist.
-            failure = Unroutable(parcel.address.key)
-        except aiormq.DeliveryError:
-            failure = Nacked("the broker refused the message: its queue is full")
-        except (Exception, asyncio.CancelledError) as error:  # A lost link cancels, too.
-            failure = LinkLost(str(error) or "the connection was lost")
-            if isinstance(error, aiormq.ChannelClosed):
-                self.problem = f"the broker closed the channel: {error}"
-        finally:
-            self._count -= 1
-            self._bytes -= len(parcel.body)
-            self._ids.discard(parcel.message_id or "")
-            self._room.set()
-        if confirm.done():
-            return
-        if failure:
-            confirm.set_exception(failure)
-        else:
-            confirm.set_result(None)
+            self.traffic.write(*_frames(parcel, message_id, channel))
+        except (ValueError, TypeError):  # No such key can exist.
+            _fail(confirm, Unroutable(parcel.address.key))
+            return confirm
+        self._count += 1
+        self._bytes += len(parcel.body)
+        self._by_tag[self._count] = message_id, len(parcel.body)
+        self._by_id[message_id] = confirm
+        self.empty.clear()
+        return confirm
+
+    def _returned(self, frame: spec.Basic.Return, sent: spec.Basic.Properties, _: bytes) -> None:
+        if confirm := self._by_id.get(sent.message_id or ""):
+            _fail(confirm, Unroutable(frame.routing_key))
+
+    def _confirmed(self, frame: Confirm) -> None:
+        last = cast(int, frame.delivery_tag)
+        refused = isinstance(frame, spec.Basic.Nack)
+        for tag in list(takewhile(last.__ge__, self._by_tag)) if frame.multiple else [last]:
+            confirm = self._release(tag)
+            if refused:
+                _fail(confirm, Nacked("the broker refused the message: its queue is full"))
+            elif not confirm.done():
+                confirm.set_result(None)
+        self.problem = None
+
+    def _closed(self, closing: asyncio.Future[None]) -> None:
+        error = None if closing.cancelled() else closing.exception()
+        if isinstance(error, aiormq.ChannelClosed) and self._by_tag:
+            self.problem = f"the broker closed the channel: {error}"
+        for tag in list(self._by_tag):
+            _fail(self._release(tag), LinkLost(str(error or "") or "the connection was lost"))
+
+    def _release(self, tag: int) -> asyncio.Future[None]:
+        message_id, size = self._by_tag.pop(tag)
+        self._bytes -= size
+        self.room.set()
+        if not self._by_tag:
+            self.empty.set()
+        return self._by_id.pop(message_id)
 
 
-def _properties(parcel: Parcel) -> spec.Basic.Properties:
+def _fail(confirm: asyncio.Future[None], failure: NotSent) -> None:
+    if not confirm.done():
+        confirm.set_exception(failure)
+        confirm.exception()  # Its sender need not wait for it.
+
+
+def _frames(parcel: Parcel, message_id: str, channel: aiormq.Channel) -> list[bytes]:
+    body, number, most = parcel.body, channel.number, channel.max_content_size
+    header = ContentHeader(0, len(body), _properties(parcel, message_id))
+    frames = [_method(parcel.address, number), marshal(header, number)]
+    for start in range(0, len(body), most):
+        frames.append(marshal(ContentBody(body[start : start + most]), number))
+    return frames
+
+
+@lru_cache(maxsize=4096)
+def _method(address: Address, channel: int) -> bytes:
+    publish = spec.Basic.Publish(exchange=address.exchange, routing_key=address.key, mandatory=True)
+    return marshal(publish, channel)
+
+
+def _properties(parcel: Parcel, message_id: str) -> spec.Basic.Properties:
     expiration = None
     if parcel.expires_at is not None:
         left = math.ceil((parcel.expires_at - time.time()) * 1000)
@@ -124,6 +174,6 @@ def _properties(parcel: Parcel) -> spec.Basic.Properties:
         correlation_id=parcel.correlation_id,
         reply_to=parcel.reply_to,
         expiration=expiration,
-        message_id=parcel.message_id,
+        message_id=message_id,
         message_type=parcel.type,
     )
