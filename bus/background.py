@@ -41,9 +41,25 @@ class Background:
             log.error("background work failed: %s", task.get_coro(), exc_info=error)
 
 
-async def happens(event: asyncio.Event, within: float | None) -> bool:
+async def within(seconds: float | None, future: asyncio.Future[T]) -> T:
+    """`asyncio.timeout` at a third of the cost, for a future that nobody else awaits."""
+    if seconds is None or future.done():
+        return await future
+    timer = future.get_loop().call_later(seconds, _time_out, future)
     try:
-        async with asyncio.timeout(within):
+        return await future
+    finally:
+        timer.cancel()
+
+
+def _time_out(future: asyncio.Future[Any]) -> None:
+    if not future.done():
+        future.set_exception(TimeoutError())
+
+
+async def happens(event: asyncio.Event, seconds: float | None) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
             await event.wait()
     except TimeoutError:
         return False

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,8 @@ log = logging.getLogger("bus")
 MAX_BATCH = 256
 LINGER = 0.1
 _RETRY_AFTER = 0.25
+_CROWDED = 1.5  # Awaited jobs in a batch. Past it, the loop has better things to do than wait.
+_QUICK_DISK = 0.005  # A commit may hold the event loop about this long.
 
 
 class Batch(Protocol):
@@ -57,6 +60,8 @@ class Committer(Generic[B]):
         self._timer: asyncio.TimerHandle | None = None
         self._background = Background()
         self._connected = self._closed = False
+        self._commit_seconds = _QUICK_DISK  # A running mean. A disk has to prove itself quick.
+        self._crowd = 1.0  # A running mean of the awaited jobs in a batch.
         self.problem: str | None = None
 
     async def open(self) -> str:
@@ -139,6 +144,7 @@ class Committer(Generic[B]):
                 self._idle.set()
             await self._wanted.wait()
             jobs = self._next_batch()
+            self._crowd += (sum(done is not None for _, done in jobs) - self._crowd) / 8
             if not self._jobs:
                 self._wanted.clear()
             if not jobs:
@@ -170,16 +176,24 @@ class Committer(Generic[B]):
         failed: dict[int, Exception] = {}
         while True:
             # Local statements take microseconds, and in a thread each would queue for the GIL.
-            # The wait for the disk, or for a lock, always happens off the loop.
+            # The wait for a lock or a slow disk happens off the loop. So does a busy ledger's
+            # commit, as the next batch grows meanwhile; a lone one is quicker than the hop.
             if type(jobs[0][0]) is _Alone or not self._driver.begin_at_once():
                 ran = await self._off_loop(lambda: self._whole(jobs, failed))
             elif ran := self._run(jobs, failed):
-                if ran[0].store.writes:
-                    await self._off_loop(self._driver.commit)
-                else:
+                if not ran[0].store.writes:
                     self._driver.commit()
+                elif self._commit_seconds < _QUICK_DISK and self._crowd < _CROWDED:
+                    self._timed_commit()
+                else:
+                    await self._off_loop(self._timed_commit)
             if ran:
                 return ran
+
+    def _timed_commit(self) -> None:
+        began = time.monotonic()
+        self._driver.commit()
+        self._commit_seconds += (time.monotonic() - began - self._commit_seconds) / 8
 
     def _whole(
         self, jobs: list[_Job[B]], failed: dict[int, Exception]

@@ -7,13 +7,13 @@ from typing import ClassVar
 UPDATES_PER_EPOCH = 10**9
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class Row:
     TABLE: ClassVar[str]
     KEY: ClassVar[tuple[str, ...]]
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class TaskRow(Row):
     """A task as its agent knows it. With no fingerprint, a cancel came before the request."""
 
@@ -65,7 +65,7 @@ class TaskRow(Row):
         return self.own_tokens + self.child_tokens
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class CallRow(Row):
     """A task as its caller knows it. With no fingerprint, it was sent from another ledger."""
 
@@ -114,7 +114,7 @@ class CallRow(Row):
     expires_at: float
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class ReceiptRow(Row):
     """A plain message that must not be handled twice, or that may be what killed a process."""
 
@@ -129,7 +129,7 @@ class ReceiptRow(Row):
     expires_at: float
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class OutboxRow(Row):
     TABLE = "outbox"
     KEY = ("id",)
@@ -142,7 +142,7 @@ class OutboxRow(Row):
     body: bytes
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class ProcessRow(Row):
     """A lease on all that the process owns, kept by counting `beat` up."""
 
@@ -155,7 +155,7 @@ class ProcessRow(Row):
     lock: str | None  # A file that it holds locked, for neighbours on its machine to try.
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class MemberRow(Row):
     """A task of a tree that this agent keeps."""
 
@@ -172,7 +172,7 @@ class MemberRow(Row):
     expires_at: float
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class ScopeRow(Row):
     """What a task with a budget, and all beneath it, have spent."""
 
@@ -187,7 +187,7 @@ class ScopeRow(Row):
     expires_at: float
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class HoldRow(Row):
     """One switch that can pause a task, which need not have arrived yet. It is on with a `why`."""
 
@@ -201,7 +201,7 @@ class HoldRow(Row):
     expires_at: float
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class InputRow(Row):
     """Steering for a task, which need not have arrived yet."""
 
@@ -219,7 +219,7 @@ class InputRow(Row):
         return bytes(self.body).decode()
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class SharedRow(Row):
     """One key of the shared context of a tree that this agent keeps."""
 
@@ -231,7 +231,7 @@ class SharedRow(Row):
     value: bytes
 
 
-@dataclass(slots=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class ValueRow(Row):
     """One key of an application's own."""
 

@@ -61,6 +61,8 @@ class SqliteDriver(Driver):
                 if not self._file.exists():
                     self._file.touch(mode=0o600)
             self._db = self._open(self._uri)
+            # At the usual 4 KiB, most messages would each take a page of their own.
+            self._patiently(lambda: self._unless_busy("PRAGMA page_size = 8192"))
             self._patiently(lambda: self._unless_busy("PRAGMA journal_mode = WAL"))
             self._patiently(lambda: self._unless_busy("PRAGMA synchronous = FULL"))
             self._patiently(lambda: self._unless_busy("PRAGMA journal_size_limit = 16777216"))

@@ -56,6 +56,11 @@ def _update(table: str, columns: tuple[str, ...]) -> str:
     return f"UPDATE {table} SET {changes} WHERE {_TABLES[table].by_key}"
 
 
+@cache
+def _query(table: str, where: str) -> str:
+    return f"{_TABLES[table].select} WHERE {where}"
+
+
 class Store:
     """Valid within one transaction. Values are always bound, never written into the SQL."""
 
@@ -67,7 +72,8 @@ class Store:
     # Any row
 
     def get(self, cls: type[R], *key: str) -> R | None:
-        return next(iter(self._select(cls, _TABLES[cls.TABLE].by_key, *key)), None)
+        rows = self._select(cls, _TABLES[cls.TABLE].by_key, *key)
+        return rows[0] if rows else None
 
     def insert(self, row: Row) -> None:
         table = _TABLES[row.TABLE]
@@ -76,8 +82,11 @@ class Store:
     def update(self, row: Row, **changes: object) -> None:
         key = [getattr(row, column) for column in row.KEY]
         self._write(_update(row.TABLE, tuple(changes)), *changes.values(), *key)
-        for column, value in changes.items():
-            setattr(row, column, value)
+        row.__dict__.update(changes)
+
+    def keep_until(self, row: TaskRow | CallRow, moment: float) -> None:
+        if moment > row.expires_at:
+            self.update(row, expires_at=moment)
 
     def delete(self, cls: type[Row], *key: str) -> None:
         self._write(f"DELETE FROM {cls.TABLE} WHERE {_TABLES[cls.TABLE].by_key}", *key)
@@ -138,8 +147,8 @@ class Store:
 
     def all_notices(self, row: TaskRow) -> list[tuple[str, str]]:
         """Each with its kind. One under the id alone is for any caller's task with that id."""
-        sql = "SELECT kind, value FROM notices WHERE record IN (?, ?)"
-        return self._read(sql, (row.ref, row.id))
+        sql = "SELECT kind, value FROM notices WHERE record = ?"
+        return self._read(f"{sql} UNION ALL {sql}", (row.ref, row.id))
 
     def add_notice(self, record: str, kind: str, value: str, expires_at: float) -> None:
         sql = "INSERT INTO notices VALUES (?, ?, ?, ?) ON CONFLICT (record, kind, value) DO UPDATE"
@@ -161,7 +170,7 @@ class Store:
         return self.get(TaskRow, *ref.split("/"))
 
     def tasks_with_id(self, task_id: str) -> list[TaskRow]:
-        return self._select(TaskRow, "id = ?", task_id)
+        return self._select_rare(TaskRow, "id = ?", task_id)
 
     def open_tasks(self, owner: str | None = None) -> list[TaskRow]:
         if owner is None:
@@ -184,8 +193,10 @@ class Store:
 
     def holds(self, record: str) -> list[HoldRow]:
         """The latest switch of each source, under a task's ref or under its id alone."""
-        where = "record IN (?, ?) ORDER BY source DESC, stamp"
-        rows = self._select(HoldRow, where, record, record.partition("/")[0])
+        where = "record = ? OR record = ?"
+        rows = self._select_rare(HoldRow, where, record, record.partition("/")[0])
+        rows.sort(key=attrgetter("stamp"))
+        rows.sort(key=attrgetter("source"), reverse=True)
         return list({row.source: row for row in rows}.values())
 
     def inputs(self, ref: str, *, unread_only: bool = False) -> list[InputRow]:
@@ -201,8 +212,12 @@ class Store:
 
     # Calls
 
+    def earlier_call(self, call_id: str) -> CallRow | None:
+        rows = self._select_rare(CallRow, "id = ?", call_id)
+        return rows[0] if rows else None
+
     def children(self, parent: str) -> list[CallRow]:
-        return self._select(CallRow, "parent = ?", parent)
+        return self._select_rare(CallRow, "parent = ?", parent)
 
     def asking_children(self, parent: str) -> list[CallRow]:
         return self._select(CallRow, "parent = ? AND prompts <> '[]' ORDER BY id", parent)
@@ -270,6 +285,10 @@ class Store:
     def due_mail(self, owner: str, now: float, limit: int) -> list[str]:
         sql = "SELECT id FROM outbox WHERE owner = ? AND due <= ? ORDER BY due, id LIMIT ?"
         return [row_id for (row_id,) in self._read(sql, (owner, now, limit))]
+
+    def drop_sent(self, row_ids: Sequence[str]) -> None:
+        for row_id in row_ids:
+            self._write("DELETE FROM outbox WHERE id = ?", row_id)
 
     def postpone(self, row_id: str, due: float) -> None:
         self._write("UPDATE outbox SET due = ? WHERE id = ?", due, row_id)
@@ -352,9 +371,17 @@ class Store:
         return bytes(self._one(sql, record, kind) or b"")
 
     def _select(self, cls: type[R], where: str, *values: object) -> list[R]:
-        table = _TABLES[cls.TABLE]
-        rows = self._read(f"{table.select} WHERE {where}", values)
-        return [cls(**dict(zip(table.columns, row, strict=True))) for row in rows]
+        columns, rows = _TABLES[cls.TABLE].columns, []
+        for found in self._read(_query(cls.TABLE, where), values):
+            row = object.__new__(cls)  # Several times quicker than forty keyword arguments.
+            row.__dict__ = dict(zip(columns, found, strict=True))
+            rows.append(row)
+        return rows
+
+    def _select_rare(self, cls: type[R], where: str, *values: object) -> list[R]:
+        """For what is seldom there: naming a wide row's columns costs more than the search."""
+        found = self._read(f"SELECT 1 FROM {cls.TABLE} WHERE {where} LIMIT 1", values)
+        return self._select(cls, where, *values) if found else []
 
     def _one(self, sql: str, *values: object) -> Any:
         rows = self._read(sql, values)

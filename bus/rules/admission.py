@@ -77,6 +77,8 @@ def admit(
 
 def shape_refusal(chain: Sequence[Hop]) -> Failure | None:
     """Loops and depth, which need no count from the keeper."""
+    if len(chain) == 1:
+        return None
     names = [hop.agent for hop in chain]
     path = " -> ".join(names)
     visitors = [None if is_fork(chain[: n + 1]) else name for n, name in enumerate(names)]
@@ -117,7 +119,7 @@ def granted(asked: Limits, ceiling: Limits | None, *, root: bool) -> Limits:
     """A task's own budget: what was asked, a root's defaults, and never more than the ceiling."""
     if ceiling is None and not root:
         return asked
-    if ceiling is None and asked == _NO_LIMITS:
+    if ceiling is None and asked.__dict__ == _NO_LIMITS.__dict__:
         return TREE_DEFAULTS
     values = {}
     for name in Limits.model_fields:

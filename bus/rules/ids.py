@@ -1,14 +1,17 @@
 """Ids that come out the same in every process and on every replay."""
 
+from functools import lru_cache
 from uuid import UUID, uuid4, uuid5
 
 import orjson
 
 from bus.wire.codec import digest
 from bus.wire.context import Assignment
+from bus.wire.names import MAX_NAME
 from bus.wire.payloads import ExecutionRequest
 
 NAMESPACE = UUID("5d1b3c0e-7a54-4f0b-9a37-6275732d7631")
+_known_digest = lru_cache(maxsize=1024)(digest)
 
 
 def derive(*parts: str | int) -> UUID:
@@ -48,7 +51,11 @@ def conversation_of(names: Assignment, *, for_one_attempt: bool) -> str:
 
 def task_ref(task_id: UUID | str, caller: str) -> str:
     """A task's key in its agent's ledger: an id is a duplicate only from the same sender."""
-    return f"{task_id}/{digest(caller)[:12]}"
+    return f"{task_id}/{sender_key(caller)}"
+
+
+def sender_key(caller: str) -> str:
+    return (_known_digest(caller) if len(caller) <= MAX_NAME else digest(caller))[:12]
 
 
 def fingerprint(

@@ -13,10 +13,8 @@ from bus.wire.notes import Terms
 from bus.wire.payloads import ExecutionRequest
 from bus.wire.traces import Trace, trace_of
 
-_AS_SENT = "conversation", "turn", "retry_of", "route", "environment", "assignment"
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work:
     id: UUID
     caller: str
@@ -52,7 +50,7 @@ def work_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> Work:
     budget = granted(own.budget, ceiling, root=not above)
     chain = (*above, own.model_copy(update={"task": task_id, "agent": agent, "budget": budget}))
     trace = trace_of(terms.traceparent, terms.tracestate, terms.trace) if terms else None
-    return Work(
+    work = Work(
         id=task_id,
         caller=caller,
         request=request,
@@ -65,8 +63,12 @@ def work_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> Work:
         interactive=terms.interactive if terms else False,
         deadline=terms.deadline.timestamp() if terms else None,
         bare=terms is None or terms.bare,
-        **{name: getattr(terms, name) for name in _AS_SENT if terms},
     )
+    if terms:
+        work.conversation, work.turn, work.retry_of = terms.conversation, terms.turn, terms.retry_of
+        work.route, work.environment = terms.route, terms.environment
+        work.assignment = terms.assignment
+    return work
 
 
 def phases_for(message: AgentMessage, agent: str) -> list[str | None]:

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from dataclasses import replace
+from functools import lru_cache
 from uuid import UUID
 
 from bus.errors import BusError, Vetoed
@@ -70,10 +71,10 @@ async def _open_root(
     participant: Participant, task_id: UUID, order: Order, trace: Trace
 ) -> tuple[Watch, bool]:
     session, seat, options = participant.session, participant.seat, order.options
-    deadline = options.get("deadline")
+    deadline, origin = options.get("deadline"), options.get("origin")
     lineage = Lineage(
         above=(),
-        origin=(options.get("origin") or Origin()).model_copy(update={"agent": seat.name}),
+        origin=origin.model_copy(update={"agent": seat.name}) if origin else _begun_by(seat.name),
         requester=options.get("requester"),
         trace=trace,
         interactive=True,
@@ -187,6 +188,11 @@ async def _admitted(attempt: Attempt, watch: Watch, order: Order) -> BusError | 
     return None if row.admitted else status.error
 
 
+@lru_cache
+def _begun_by(caller: str) -> Origin:
+    return Origin(agent=caller)
+
+
 def _may_write(row: CallRow) -> bool:
     return row.writes == caller.MAY_WRITE
 
@@ -206,7 +212,7 @@ async def _before_the_retry(attempt: Attempt, identity: str, order: Order) -> Ca
                     again := tx.store.get(CallRow, str(ids.retry_id(row.id)))
                 ) and again.admitted:
                     row = again
-                tx.store.update(row, expires_at=max(row.expires_at, parent.expires_at))
+                tx.store.keep_until(row, parent.expires_at)
                 return row.id
         return None
 

@@ -28,7 +28,7 @@ from bus.wire.traces import Trace
 _NO_LIMITS = Limits()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Lineage:
     """What a task takes from where it stands."""
 

@@ -54,7 +54,7 @@ class Intake:
 
     def _feed(self) -> None:
         runner, post = self._runner, self._session.post
-        while self._taking and self._held and self._room:
+        while self._held and self._taking and self._room:
             _, delivery, message = self._held.popleft()
             if not post.has_expired(delivery, message, self._participant.name):
                 runner.places.try_take()

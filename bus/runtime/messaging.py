@@ -5,13 +5,14 @@ import time
 from collections.abc import Awaitable
 from typing import TypeVar
 
+from bus.background import within
 from bus.errors import DeadlineExceeded, InvalidMessage
 from bus.rules.routing import lane_of
 from bus.runtime import tracing
 from bus.runtime.attempt import awaiting_the_bus
 from bus.runtime.inbox import current_message
 from bus.runtime.session import Session, closed_error
-from bus.runtime.targets import find_agent, no_route
+from bus.runtime.targets import find_agent, known_agent, no_route
 from bus.transport.base import Unroutable
 from bus.wire.envelope import AgentMessage, DeliveryMode, MessageType, asked_id, expires_at, via
 from bus.wire.failures import revive
@@ -61,9 +62,7 @@ async def _send(
     elif back:
         addresses = {to_queue(back): None}
     else:
-        message, addresses = await _in_time(
-            session, message, give_up, _address(session, member, message)
-        )
+        message, addresses = await _address(session, member, message, give_up)
     body = session.post.encode(message)
     confirm = message.delivery_mode is not DeliveryMode.FIRE_AND_FORGET
     for address, agent in addresses.items():
@@ -89,8 +88,8 @@ async def request(
         timeout = min(_patience(session, timeout), ttl)
         await _send(session, member, message, None, timeout, session.queue.name, span)
         try:
-            async with awaiting_the_bus(), asyncio.timeout(expires_at(message) - time.time()):
-                reply = await awaited
+            async with awaiting_the_bus():
+                reply = await within(expires_at(message) - time.time(), awaited)
         except TimeoutError:
             why = f"no reply came within the request's TTL of {ttl:g} s; raise ttl=, or delegate"
             raise DeadlineExceeded(why, agent=message.receivers[0].agent_id) from None
@@ -138,7 +137,7 @@ def _in_reply(message: AgentMessage) -> tuple[str | None, str | None]:
 
 
 async def _address(
-    session: Session, member: str, message: AgentMessage
+    session: Session, member: str, message: AgentMessage, give_up: float
 ) -> tuple[AgentMessage, dict[Address, str | None]]:
     """Every receiver is checked before any is sent to, so a typo sends nothing."""
     if not message.receivers:
@@ -148,7 +147,9 @@ async def _address(
     caller = member if opens_work else None
     addresses: dict[Address, str | None] = {}
     for receiver in message.receivers:
-        agent = await find_agent(session, caller, receiver.agent_id, message.id)
+        agent = known_agent(session, caller, receiver.agent_id) or await _in_time(
+            session, message, give_up, find_agent(session, caller, receiver.agent_id, message.id)
+        )
         if agent is None:
             raise no_route(session, caller, receiver.agent_id)
         addresses[session.topology.address(agent, lane)] = agent

@@ -70,7 +70,7 @@ class AnyOptions(RootOptions, ChildOptions, total=False):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Order:
     """The fields after `options` are set by the bus itself."""
 

@@ -77,11 +77,13 @@ class Outbox:
     @contextlib.contextmanager
     def watching(self, ticket: str) -> Iterator[asyncio.Future[None]]:
         """The broker's confirm for one row; an Unroutable if it came back."""
-        confirmed = self._watchers[ticket] = unwatched(asyncio.get_running_loop().create_future())
+        confirmed = self._watchers[ticket] = asyncio.get_running_loop().create_future()
         try:
             yield confirmed
         finally:
             del self._watchers[ticket]
+            if confirmed.done() and not confirmed.cancelled():
+                confirmed.exception()  # Nobody need have waited for it.
 
     async def flush(self) -> None:
         """Send all that can be sent. The rest stays in the ledger for the next process."""
@@ -197,8 +199,7 @@ class Outbox:
             unwatched(self._ledger.transact(partial(self._postpone, tickets)))
 
     def _delete(self, tickets: Tickets, tx: Tx) -> None:
-        for ticket in tickets:
-            tx.store.delete(OutboxRow, ticket)
+        tx.store.drop_sent(tickets)
         tx.after(partial(self._let_go, tickets))
 
     def _returned(self, tickets: Tickets, parcel: Parcel, error: Unroutable, tx: Tx) -> None:

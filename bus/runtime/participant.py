@@ -51,10 +51,10 @@ class Participant:
         self._background = Background()
 
     def transact(self, job: Callable[[Tx], T], *, alone: bool = False) -> asyncio.Future[T]:
-        return self.ledger.transact(lambda tx: mail.run(tx, job), alone=alone)
+        return self.ledger.transact(partial(mail.run, job=job), alone=alone)
 
     def soon(self, job: Callable[[Tx], object]) -> None:
-        self.ledger.later(lambda tx: mail.run(tx, job))
+        self.ledger.later(partial(mail.run, job=job))
 
     async def open(self) -> None:
         """Join the ledger, and free the work of neighbours that are certainly dead."""
@@ -135,6 +135,8 @@ class Participant:
         if tx.touched:
             self.session.signals.fire(tx.touched)
             self.session.wake(tx.peers, tx.touched)
+        if tx.glimpses:
+            self.session.signals.leave(tx.glimpses)
 
     def _on_dead(self, process: ProcessRow) -> None:
         if process.id not in self._reaping and self.seat.seated:

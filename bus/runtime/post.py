@@ -1,6 +1,7 @@
 """Sending and opening messages without a ledger."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Mapping
@@ -27,6 +28,7 @@ from bus.wire.traces import trace_headers
 
 log = logging.getLogger("bus")
 _PAUSE = 0.05
+_NO_LIMIT = contextlib.nullcontext()
 _KEPT_IN_A_MOVE = REPLAY_HEADER, SIGNATURE_HEADER, HANDOVER_HEADER
 
 
@@ -57,7 +59,7 @@ class Post:
         """Publish, again if the link drops, until confirmed. Raises Unreachable or Unroutable."""
         left = False
         try:
-            async with asyncio.timeout(timeout):
+            async with _NO_LIMIT if timeout is None else asyncio.timeout(timeout):
                 while True:
                     confirmed = await self._transport.publish(parcel)
                     left = True

@@ -1,12 +1,14 @@
 """Wakes whatever waits on a ledger record, within one process."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from bus.transactions.tx import EVERYTHING
+from bus.transactions.tx import EVERYTHING, Glimpse
 
 Listener = Callable[[], object]
+_MAX_GLIMPSES = 512
 
 
 class Signals:
@@ -14,6 +16,7 @@ class Signals:
 
     def __init__(self) -> None:
         self._listeners: dict[str, list[Listener]] = {}
+        self._glimpses: OrderedDict[str, Glimpse] = OrderedDict()
 
     def listen(self, subject: str, listener: Listener) -> None:
         self._listeners.setdefault(subject, []).append(listener)
@@ -32,7 +35,20 @@ class Signals:
         finally:
             self.forget(subject, changed.set)
 
-    def fire(self, subjects: Iterable[str]) -> None:
-        for subject in list(self._listeners) if EVERYTHING in subjects else subjects:
+    def fire(self, subjects: Collection[str]) -> None:
+        if EVERYTHING in subjects:
+            subjects = [*{*self._listeners, *self._glimpses}]
+        for subject in subjects:
+            self._glimpses.pop(subject, None)
             for listener in list(self._listeners.get(subject, ())):
                 listener()
+
+    def leave(self, glimpses: Mapping[str, Glimpse]) -> None:
+        """Each is kept until it is taken, its subject fires, or newer ones crowd it out."""
+        self._glimpses.update(glimpses)
+        while len(self._glimpses) > _MAX_GLIMPSES:
+            self._glimpses.popitem(last=False)
+
+    def take(self, subject: str, ledger: str) -> Glimpse | None:
+        glimpse = self._glimpses.pop(subject, None)
+        return glimpse if glimpse and glimpse.ledger == ledger else None

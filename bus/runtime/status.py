@@ -8,9 +8,8 @@ from bus.ledger.rows import CallRow
 from bus.rules.lifecycle import is_final
 from bus.transactions.prompts import open_prompts
 from bus.wire.context import Origin, Prompt, State
-from bus.wire.envelope import stored
 from bus.wire.payloads import Output
-from bus.wire.results import Ending, ending_of, stop_error
+from bus.wire.results import Ending, stop_error
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,9 @@ def ends_by(row: CallRow) -> float:
     return min(row.deadline, row.canceled_at or row.deadline)
 
 
-def status_of(row: CallRow, result: bytes, *, given_up: bool, note: str | None = None) -> Status:
+def status_of(
+    row: CallRow, ending: Ending | None, *, given_up: bool, note: str | None = None
+) -> Status:
     canceled = ends_by(row) < row.deadline
     state, prompts = State(row.state), open_prompts(row)
     if given_up:
@@ -112,7 +113,7 @@ def status_of(row: CallRow, result: bytes, *, given_up: bool, note: str | None =
         paused=row.paused is not None and not is_final(state),
         unconfirmed=given_up,
         _origin=row.origin,
-        _ending=ending_of(stored(result)) if result and not given_up else None,
+        _ending=None if given_up else ending,
         _stop=(row.canceled_by or row.caller, row.cancel_reason, bool(row.skipped))
         if canceled
         else None,

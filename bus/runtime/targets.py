@@ -8,7 +8,15 @@ from uuid import UUID
 from bus.errors import NoRoute
 from bus.rules import routing
 from bus.runtime.session import Session
-from bus.wire.names import is_name
+from bus.wire.names import folded, is_name
+
+
+def known_agent(session: Session, caller: str | None, target: str) -> str | None:
+    """The common case of `find_agent`, which takes no waiting: a name in the directory."""
+    name = folded(target)
+    member = session.directory.member(name)
+    is_there = member and not member.retired and (not caller or session.may_call(caller, name))
+    return name if is_there else None
 
 
 async def find_agent(
@@ -16,6 +24,8 @@ async def find_agent(
 ) -> str | None:
     """The agent that a name, `role:x` or `skill:x` means, among those that `caller` may call."""
     directory = session.directory
+    if found := known_agent(session, caller, target):
+        return found
     if routing.is_selector(target):
         if found := routing.select(target, directory.agents(caller=caller), task_id, chain):
             return found
@@ -28,8 +38,6 @@ async def find_agent(
     name = target.lower()
     if caller and not session.may_call(caller, name):
         return None
-    if (member := directory.member(name)) and not member.retired:
-        return name
     for lane in ("tasks", "inbox"):  # An agent in another language need not publish a card.
         if await session.transport.inspect(session.topology.queue_name(name, lane)):
             return name

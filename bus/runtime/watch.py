@@ -1,6 +1,6 @@
 """Following one task in its caller's ledger."""
 
-import contextlib
+import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Callable
@@ -17,7 +17,9 @@ from bus.runtime.targets import waiting_note
 from bus.transactions import caller, returns
 from bus.transactions.tx import Tx
 from bus.wire.context import State
+from bus.wire.envelope import stored
 from bus.wire.notes import Progress
+from bus.wire.results import Ending, ending_of
 
 T = TypeVar("T")
 
@@ -32,27 +34,21 @@ class Watch:
         self.home = home
 
     async def look(self, *, as_first_seen: bool = False) -> tuple[CallRow, Status]:
-        def read(tx: Tx) -> tuple[CallRow, bytes]:
-            row = self.row(tx)
-            if row.ended_at is None and tx.now >= row.deadline:
-                caller.call_time(tx, row)
-            if row.ended_at is not None:
-                return row, tx.store.result(row.id)
-            if row.parent and tx.now >= self._gives_up_at(row):
-                returns.give_up(tx, row)
-            return row, b""
-
-        row, result = await self.participant.transact(read)
-        if row.unchecked:
-            await check_result(self.participant, row, result)
-            row, result = await self.participant.transact(read)
+        """`as_first_seen` is for a waiter, which will be woken by whatever it misses now."""
+        ledger = self.participant.seat.ledger_id
+        glimpse = self.session.signals.take(self.id, ledger) if as_first_seen else None
+        if glimpse and time.time() < glimpse.row.deadline:
+            row, ending = glimpse.row, glimpse.ending
+        else:
+            row, ending = await self._read()
         if row.ended_at is None:
             given_up = bool(row.given_up) or (
                 not row.parent and time.time() >= self._gives_up_at(row)
             )
         else:
             given_up = bool(row.given_up) and as_first_seen
-        return row, status_of(row, result, given_up=given_up, note=await self._note(row))
+        note = await self._note(row) if row.ended_at is None else None
+        return row, status_of(row, ending, given_up=given_up, note=note)
 
     async def until(
         self,
@@ -61,20 +57,28 @@ class Watch:
     ) -> tuple[CallRow, Status]:
         """Or until the task ends."""
         stop_at = math.inf if timeout is None else time.time() + timeout
-        async with contextlib.AsyncExitStack() as stack:
-            changed = stack.enter_context(self.session.signals.watch(self.id))
-            lent = False
-            while True:
-                changed.clear()
-                row, status = await self.look(as_first_seen=True)
-                if status.done:
-                    self._collect(row)
-                if status.done or enough(row, status) or time.time() >= stop_at:
-                    return row, status
-                if not lent:
-                    await stack.enter_async_context(awaiting_the_bus())
-                    lent = True
-                await happens(changed, min(stop_at, self._looks_again_at(row)) - time.time())
+
+        async def look() -> tuple[CallRow, Status, bool]:
+            changed.clear()
+            row, status = await self.look(as_first_seen=True)
+            if status.done:
+                self._collect(row)
+                return row, status, True
+            return row, status, enough(row, status) or time.time() >= stop_at
+
+        with self.session.signals.watch(self.id) as changed:
+            row, status, over = await look()
+            if not over:
+                async with awaiting_the_bus():
+                    while not over:
+                        patience = min(stop_at, self._looks_again_at(row)) - time.time()
+                        timer = asyncio.get_running_loop().call_later(patience, changed.set)
+                        try:
+                            await changed.wait()
+                        finally:
+                            timer.cancel()
+                        row, status, over = await look()
+        return row, status
 
     async def updates(self, after: int) -> AsyncIterator[Update]:
         grace = self.session.tuning.grace
@@ -111,6 +115,23 @@ class Watch:
             return row
         raise UnknownTask("this task is no longer kept", task_id=self.id)
 
+    async def _read(self) -> tuple[CallRow, Ending | None]:
+        def read(tx: Tx) -> tuple[CallRow, bytes]:
+            row = self.row(tx)
+            if row.ended_at is None and tx.now >= row.deadline:
+                caller.call_time(tx, row)
+            if row.ended_at is not None:
+                return row, tx.store.result(row.id)
+            if row.parent and tx.now >= self._gives_up_at(row):
+                returns.give_up(tx, row)
+            return row, b""
+
+        row, result = await self.participant.transact(read)
+        if row.unchecked:
+            await check_result(self.participant, row, result)
+            row, result = await self.participant.transact(read)
+        return row, ending_of(stored(result)) if result else None
+
     async def _read_updates(self, after: int) -> list[tuple[int, bytes]]:
         return await self.participant.transact(lambda tx: tx.store.updates(self.id, after))
 
@@ -128,8 +149,6 @@ class Watch:
             self.participant.soon(lambda tx: tx.store.mark_collected(row.id))
 
     async def _note(self, row: CallRow) -> str | None:
-        if row.ended_at is not None:
-            return None
         if not row.admitted:
             return "it waits to be admitted to its tree"
         queued = row.state == State.SUBMITTED

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bus.errors import BusError, Conflict, InvalidMessage
 from bus.ledger.rows import UPDATES_PER_EPOCH, TaskRow
-from bus.rules.ids import task_ref
+from bus.rules.ids import sender_key, task_ref
 from bus.rules.routing import no_link
 from bus.rules.work import Work
 from bus.transactions import caller, conversations, holds, permits, reports, retries
@@ -81,9 +81,8 @@ def finish(tx: Tx, row: TaskRow, ending: Ending) -> None:
         ending = unsendable(error, agent, row.id)
         message = _result(tx, row, ending, keep_until)
         body = message.to_json()
-    tx.store.update(
-        row, state=ending.state.value, ended_at=tx.now, prompts="[]", expires_at=keep_until
-    )
+    tx.store.update(row, state=ending.state.value, ended_at=tx.now, prompts="[]")
+    tx.store.keep_until(row, keep_until)
     tx.store.set_body(row.ref, "result", body)
     tx.after(lambda: tx.seat.figures.count_ending(row))
     for address in reports.audience(tx, row, for_result=True, notices=notices):
@@ -190,13 +189,13 @@ def _blame(ending: Ending, task_id: str) -> dict[str, str | None]:
 
 
 def _sent_by(rows: list[TaskRow], sender: str) -> TaskRow | None:
-    return next((row for row in rows if row.ref == task_ref(row.id, sender)), None)
+    return next((row for row in rows if row.sender == sender_key(sender)), None) if rows else None
 
 
 def _new_row(tx: Tx, task_id: str, sender: str, reply_to: str | None, until: float) -> TaskRow:
     return TaskRow(
         id=task_id,
-        sender=task_ref(task_id, sender).partition("/")[2],
+        sender=sender_key(sender),
         caller=sender,
         reply_to=reply_to,
         state=State.SUBMITTED.value,

@@ -26,7 +26,7 @@ MAY_WRITE = 2
 _AT_ONCE = 200
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Draft:
     """A delegation, ready to be recorded."""
 
@@ -44,7 +44,7 @@ def open_call(
     `before` runs only for a new one, and may raise.
     """
     row = draft.row
-    known = tx.store.get(CallRow, row.id)
+    known = tx.store.earlier_call(row.id)
     if known and known.fingerprint == row.fingerprint:
         return known, False
     if known and known.fingerprint and not _lost_to_conflict(tx, known):
@@ -64,6 +64,7 @@ def open_call(
     _note_submission(tx, row, draft.message)
     if row.admitted:
         _send_request(tx, row, draft.message, draft.body, ticket)
+        tx.show(row)
     else:
         _ask_keeper(tx, row, draft.message)
     return row, True

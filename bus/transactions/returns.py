@@ -22,6 +22,7 @@ from bus.wire.results import (
 )
 
 _MOST_TOKENS = 10**12  # A foreign agent's count must not overflow a sum.
+_SHOWN_BYTES = 16_384
 
 
 def on_update(tx: Tx, call_id: str, note: Progress) -> None:
@@ -128,19 +129,14 @@ def _end(tx: Tx, row: CallRow, message: AgentMessage, body: bytes) -> None:
     if not (isinstance(message.bus, Outcome) and message.bus.in_events):
         _note_ending(tx, row, ending)
     seq = message.bus.seq if isinstance(message.bus, Outcome) else max(row.seq, 0) + 1
-    keep_until = max(row.expires_at, tx.now + tx.seat.tuning.retention)
     unchecked = int(ending.state is State.COMPLETED and _needs_check(row, message, ending))
-    tx.store.update(
-        row,
-        state=ending.state.value,
-        seq=seq,
-        ended_at=tx.now,
-        expires_at=keep_until,
-        unchecked=unchecked,
-    )
+    tx.store.update(row, state=ending.state.value, seq=seq, ended_at=tx.now, unchecked=unchecked)
+    tx.store.keep_until(row, tx.now + tx.seat.tuning.retention)
     tx.store.set_body(row.id, "result", body)
     _settle(tx, row, (ending.output and ending.output.metrics.tokens_consumed) or 0, "[]")
     tx.touch(row.id)
+    if ending.state is State.COMPLETED and not unchecked and len(body) <= _SHOWN_BYTES:
+        tx.show(row, ending)
 
 
 def _needs_check(row: CallRow, message: AgentMessage, ending: Ending) -> bool:

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import orjson
@@ -19,9 +20,18 @@ from bus.wire.codec import clip
 from bus.wire.envelope import AgentMessage, MessageType, compose
 from bus.wire.notes import AnyNote
 from bus.wire.parcels import Parcel, dead_letter, parcel_for
+from bus.wire.results import Ending
 from bus.wire.topology import Address, Topology, to_queue
 
 EVERYTHING = "*"
+
+
+class Glimpse(NamedTuple):
+    """A call as this process has just committed it. It spares a waiter the next read."""
+
+    ledger: str
+    row: CallRow
+    ending: Ending | None
 
 
 @dataclass
@@ -43,9 +53,9 @@ class Seat:
     figures: Figures = field(default_factory=Figures)
     _tickets: "count[int]" = field(default_factory=count)
 
-    @property
+    @cached_property
     def mailbox(self) -> str:
-        """The queue for its results and updates."""
+        """The queue for its results and updates. A caller has one once its ledger is open."""
         if self.is_agent:
             return self.topology.queue_name(self.name, "mail")
         return self.topology.mailbox(self.name, self.ledger_id).name
@@ -90,6 +100,7 @@ class Tx:
         self.outgoing: list[tuple[str, Parcel]] = []
         self.to_self: deque[AgentMessage] = deque()
         self.touched: set[str] = set()
+        self.glimpses: dict[str, Glimpse] = {}
         self.peers: list[str] = []
         self.callbacks: list[Callable[[], object]] = []
         self._events: list[bytes] = []
@@ -149,6 +160,11 @@ class Tx:
     def touch(self, subject: str) -> None:
         """Wake whoever awaits this subject, in any process on the ledger."""
         self.touched.add(subject)
+        self.glimpses.pop(subject, None)
+
+    def show(self, row: CallRow, ending: Ending | None = None) -> None:
+        """It holds until the call is next touched."""
+        self.glimpses[row.id] = Glimpse(self.seat.ledger_id, row, ending)
 
     def after(self, callback: Callable[[], object]) -> None:
         self.callbacks.append(callback)

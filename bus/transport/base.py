@@ -27,7 +27,7 @@ class LinkLost(NotSent):
     """The connection or channel went away; the broker may have acted all the same."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delivery:
     """Comes again unless it is acked before its consumer closes. `ack` never raises."""
 

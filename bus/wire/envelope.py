@@ -3,16 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
 from typing import Annotated, Any, Self
 from uuid import UUID, uuid4
 
 import orjson
-from pydantic import Field, PrivateAttr, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 from pydantic_core import PydanticSerializationError
 
 from bus.errors import InvalidMessage
 from bus.wire import codec
-from bus.wire.fields import PARSED, U64, Model, Timestamp, Variant, now
+from bus.wire.fields import PARSED, U64, Model, Timestamp, Variant, aside, now, optional, put_aside
+from bus.wire.names import MAX_NAME
 from bus.wire.notes import AnyNote, Note
 from bus.wire.payloads import Custom, Payload, as_payload
 
@@ -46,12 +48,13 @@ class Ttl(Model, extra="forbid"):
     @model_validator(mode="before")
     @classmethod
     def _from_seconds(cls, value: Any) -> Any:
-        if isinstance(value, timedelta):
-            value = value.total_seconds()
         if isinstance(value, dict):
             secs, nanos = value.get("secs"), value.get("nanos")
             if type(secs) is type(nanos) is int and secs >= 0 and _BILLION <= nanos < 2**32:
                 return value | {"secs": secs + nanos // _BILLION, "nanos": nanos % _BILLION}
+            return value
+        if isinstance(value, timedelta):
+            value = value.total_seconds()
         if isinstance(value, bool) or not isinstance(value, int | float):
             return value
         if not 0 <= value < 2**64:
@@ -88,20 +91,27 @@ Lifetime = Ttl | timedelta | float
 
 
 def endpoint(party: Party) -> AgentEndpoint:
-    if not isinstance(party, Party):
+    if isinstance(party, str):
+        return _named(party) if len(party) <= MAX_NAME else AgentEndpoint(agent_id=party)
+    if not isinstance(party, AgentEndpoint):
         raise InvalidMessage(
             f"give an agent's name or an AgentEndpoint, not {type(party).__name__}"
         )
-    return party if isinstance(party, AgentEndpoint) else AgentEndpoint(agent_id=party)
+    return party
+
+
+@lru_cache(maxsize=1024)
+def _named(agent_id: str) -> AgentEndpoint:
+    return AgentEndpoint(agent_id=agent_id)
 
 
 def endpoints(parties: Parties) -> list[AgentEndpoint]:
-    if isinstance(parties, Party) or not isinstance(parties, Iterable):
+    if isinstance(parties, str | AgentEndpoint) or not isinstance(parties, Iterable):
         return [endpoint(parties)]
     return [endpoint(party) for party in parties]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Via:
     """How a message came, or where it must go. No part of the envelope."""
 
@@ -123,9 +133,7 @@ class AgentMessage(Model):
     timestamp: Timestamp
     ttl: Ttl
     delivery_mode: DeliveryMode
-    bus: Note | None = Field(default=None, exclude_if=lambda note: note is None)
-
-    _via: Via | None = PrivateAttr(default=None)
+    bus: Note | None = optional()
 
     @classmethod
     def new(
@@ -209,18 +217,18 @@ _DIRECT = Via()
 
 
 def via(message: AgentMessage) -> Via:
-    # Straight from the store: pydantic's attribute hook costs microseconds on the hot path.
-    return (message.__pydantic_private__ or {}).get("_via") or _DIRECT
+    return aside(message, "via") or _DIRECT
 
 
 def routed(message: AgentMessage, route: Via) -> AgentMessage:
-    message.__pydantic_private__["_via"] = route  # type: ignore[index]
+    put_aside(message, "via", route)
     return message
 
 
 def expires_at(message: AgentMessage) -> float:
     """Capped, so that a retention added to it still fits the TTL of an answer."""
-    return min(message.timestamp.timestamp() + message.ttl.total_seconds(), _END_OF_TIME)
+    moment = message.timestamp.timestamp() + message.ttl.total_seconds()
+    return moment if moment < _END_OF_TIME else _END_OF_TIME
 
 
 def asked_id(message: AgentMessage) -> UUID:
@@ -250,12 +258,17 @@ def compose(
             payload=as_payload(payload),
             correlation_id=correlation_id,
             timestamp=now(),
-            ttl=ttl,
+            ttl=_whole_seconds(ttl) if type(ttl) is int else ttl,
             delivery_mode=mode,
             bus=note,
         )
     except ValidationError as error:
         raise invalid(error) from None
+
+
+@lru_cache
+def _whole_seconds(seconds: int) -> Ttl | int:
+    return Ttl(secs=seconds, nanos=0) if 0 <= seconds < 2**64 else seconds
 
 
 def answering(
@@ -269,7 +282,8 @@ def answering(
     answer = compose(
         msg_type, sender, original.sender, payload, correlation_id=asked_id(original), note=note
     )
-    return routed(answer, Via(queue=via(original).reply_to, handover=via(original).handover))
+    came = via(original)
+    return routed(answer, Via(queue=came.reply_to, handover=came.handover))
 
 
 def decode(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import lru_cache, partial
+from operator import eq, is_
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -42,7 +44,16 @@ def now() -> datetime:
 
 def optional(default: Any = None) -> Any:
     """A field of ours that is left out while it has its default."""
-    return Field(default=default, exclude_if=lambda value: value == default)
+    return Field(default=default, exclude_if=partial(is_ if default is None else eq, default))
+
+
+def aside(model: Model, name: str) -> Any:
+    """What a model carries besides its fields. A PrivateAttr would slow down every instance."""
+    return (model.__pydantic_private__ or {}).get(name)
+
+
+def put_aside(model: Model, name: str, value: object) -> None:
+    object.__setattr__(model, "__pydantic_private__", {name: value})
 
 
 def _json_value(value: Any, info: ValidationInfo) -> Any:
@@ -65,7 +76,7 @@ def _in_utc(moment: datetime) -> datetime:
 def _rfc3339(moment: datetime) -> str:
     micros = moment.microsecond
     digits = "microseconds" if micros % 1000 else "milliseconds" if micros else "seconds"
-    return moment.astimezone(UTC).isoformat(timespec=digits).replace("+00:00", "Z")
+    return moment.astimezone(UTC).isoformat("T", digits)[:-6] + "Z"
 
 
 Json = Annotated[Any, AfterValidator(_json_value)]
@@ -108,7 +119,11 @@ def tagged_reader(
 def tagged_writer(
     variants: dict[str, type[BaseModel]], inner: Callable[[Any], Any] = lambda value: value
 ) -> PlainSerializer:
+    @lru_cache
+    def tags_of(kind: type) -> list[str]:
+        return [tag for tag, cls in variants.items() if issubclass(kind, cls)]
+
     def write(value: BaseModel) -> Any:
-        return {tag: inner(value) for tag, cls in variants.items() if isinstance(value, cls)}
+        return dict.fromkeys(tags_of(type(value)), inner(value))
 
     return PlainSerializer(write, return_type=Any)

@@ -4,7 +4,8 @@ import re
 
 from bus.errors import InvalidMessage
 
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+MAX_NAME = 64
+_NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_NAME}}}")
 MAX_KEY_BYTES = 255
 UNNAMED = "anonymous"
 
@@ -24,7 +25,7 @@ def checked_name(text: str, what: str = "agent") -> str:
 
 def folded(agent_id: str) -> str:
     """Names match in any letter case; a foreign sender's id stays as it is."""
-    return agent_id.lower() if is_name(agent_id) else agent_id
+    return agent_id if agent_id.islower() or not is_name(agent_id) else agent_id.lower()
 
 
 def checked_topic(topic: str, *, pattern: bool = False) -> str:

@@ -17,7 +17,7 @@ TOPIC_HEADER = "bus-topic"  # On a publish that is sent again to one subscriber 
 QUEUE_HEADER = "bus-queue"  # On the dead letter of a replica's own copy: that replica's queue.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Parcel:
     address: Address
     body: bytes

@@ -1,10 +1,11 @@
 """The six payloads. Fields are in wire order, and none that serde requires has a default."""
 
 from collections.abc import Iterable
+from operator import not_
 from typing import Annotated, Any
 from uuid import UUID, uuid4
 
-from pydantic import BaseModel, Field, PrivateAttr, StrictBool, ValidationError
+from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from bus.errors import InvalidMessage
 from bus.wire.artifacts import Artifact
@@ -18,7 +19,9 @@ from bus.wire.fields import (
     Model,
     Timestamp,
     Variant,
+    aside,
     now,
+    put_aside,
     tagged_reader,
     tagged_writer,
 )
@@ -101,10 +104,6 @@ class FailedTest(Model):
     stdout: str | None = None
 
 
-def _empty(items: list[Any]) -> bool:
-    return not items
-
-
 class Output(Model):
     """All that one run produced."""
 
@@ -119,10 +118,8 @@ class Output(Model):
     confidence: F32 = 1.0
     quality_score: F32 = 1.0
     created_at: Timestamp
-    build_errors: list[BuildError] = Field(default_factory=list, exclude_if=_empty)
-    test_failures: list[FailedTest] = Field(default_factory=list, exclude_if=_empty)
-
-    _is_json: bool = PrivateAttr(default=False)
+    build_errors: list[BuildError] = Field(default_factory=list, exclude_if=not_)
+    test_failures: list[FailedTest] = Field(default_factory=list, exclude_if=not_)
 
     @classmethod
     def new(cls, value: object = "", **fields: Any) -> "Output":
@@ -142,8 +139,17 @@ class Output(Model):
         output = cls.model_validate(
             {"run_id": uuid4(), "created_at": now(), "stdout": stdout} | blank | fields
         )
-        output._is_json = not isinstance(value, str)
-        return output
+        return output if isinstance(value, str) else as_json(output)
+
+
+def holds_json(output: Output) -> bool:
+    """Whether its stdout is a JSON value, not text. On the wire, the result's note says so."""
+    return bool(aside(output, "json"))
+
+
+def as_json(output: Output) -> Output:
+    put_aside(output, "json", True)
+    return output
 
 
 class ExecutionResult(Model):

@@ -21,12 +21,12 @@ from bus.wire.envelope import AgentMessage, MessageType, compose
 from bus.wire.failures import MAX_TEXT, describe, revive
 from bus.wire.fields import now
 from bus.wire.notes import Outcome
-from bus.wire.payloads import ExecutionResult, Expectations, Metrics, Output
+from bus.wire.payloads import ExecutionResult, Expectations, Metrics, Output, as_json, holds_json
 
 MISSED = "expectations"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Ending:
     """How a task ended. `output` is set when the handler gave a whole one."""
 
@@ -55,10 +55,10 @@ class Ending:
 def returned(value: object, agent: str, task_id: str) -> Ending:
     """Raises InvalidMessage if the value cannot travel."""
     if isinstance(value, Output):
-        if value._is_json:
+        if holds_json(value):
             codec.check_limits(value.stdout.encode(), 4 * len(value.stdout), codec.MAX_DEPTH)
         if value.exit_code == 0:
-            return Ending(State.COMPLETED, value.stdout, value._is_json, value)
+            return Ending(State.COMPLETED, value.stdout, holds_json(value), value)
         errors = _exit_errors(value, None, agent, task_id)
         return Ending(State.FAILED, value.stdout, output=value, errors=errors)
     text = codec.dump(value)
@@ -160,7 +160,7 @@ def ending_of(message: AgentMessage) -> Ending:
         place = message.sender.agent_id, str(message.correlation_id)
         errors = _exit_errors(output, result.error, *place)
     if is_json:  # So that a handler can pass it on.
-        output._is_json = True
+        as_json(output)
     unread = note.unread if isinstance(note, Outcome) else 0
     return Ending(state, output.stdout, is_json, output, tuple(errors), unread)
 
