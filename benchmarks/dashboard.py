@@ -1,25 +1,23 @@
-"""The dashboard on a long history: `python -m benchmarks.dashboard [TASKS]`."""
+"""The dashboard on a long history."""
 
 import asyncio
 import itertools
-import os
 import random
+import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import httpx
 import orjson
 
+from benchmarks.figures import Figure, expect
+from benchmarks.lab import Lab, Team, until
+from benchmarks.processes import Process
 from bus import Agent, Task, connect
 from bus.runtime.connection import session_of
-from bus.testing import PrivateBroker
 from bus.wire.parcels import Parcel
 from bus.wire.topology import to_queue
 
@@ -28,6 +26,7 @@ BATCHES = (1, 2, 5, 10, 20, 50, 100)  # Events in a message: an agent sends ten 
 LEFT_OPEN = 0.01
 DAY = 86_400
 ROUNDS = 15
+_URL = re.compile(r"(http://\S+)\n")
 ROUTES = (
     "api/status",
     "api/overview",
@@ -70,71 +69,60 @@ def events(tasks: int) -> Iterator[dict[str, Any]]:
             yield from task_events(at, ends, **child, **tree)
 
 
-async def idle(_: Task) -> None:
+async def dashboard(lab: Lab, tasks: int) -> list[Figure]:
+    """A day of synthetic tasks is written to the events; the dashboard loads and serves them."""
+    team = lab.team()
+    lab.show("writing events", 0)
+    await _fill(team, tasks)
+    lab.show("loading", 0)
+    server = team.command("dashboard", "--port", "0", "--read-only")
+    await until(lambda: _URL.search(server.output) is not None)
+    url = _URL.findall(server.output)[0]
+    async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http:
+        figures, task = await _load(http, server, tasks - tasks % (1 + len(WORKERS)))
+        for done, route in enumerate(ROUTES):
+            lab.show("asking", done / len(ROUTES))
+            times = [await _timed(http, route.format(task=task)) for _ in range(lab.scaled(ROUNDS))]
+            figures.append(Figure(f"{route}: median", statistics.median(times), "ms"))
+            figures.append(Figure(f"{route}: worst", max(times), "ms"))
+    return figures
+
+
+async def _idle(_: Task) -> None:
     return None
 
 
-async def fill(tasks: int) -> None:
+async def _fill(team: Team, tasks: int) -> None:
     agents = [Agent(name) for name in ("lead", *WORKERS)]
     for agent in agents:
-        agent.task(idle)
-    async with connect(agents=agents) as bus:
-        session, pending, confirms, count = session_of(bus), events(tasks), [], 0
+        agent.task(_idle)
+        team.owns_queues_of(agent.name)
+    async with connect(team.lab.url, agents=agents, team=team.name, ledger=team.ledger) as bus:
+        session, pending, confirms = session_of(bus), events(tasks), []
         while batch := list(itertools.islice(pending, random.choice(BATCHES))):
             body = b"".join(orjson.dumps(event) + b"\n" for event in batch)
             parcel = Parcel(to_queue(session.topology.events), body)
             confirms.append(await session.transport.publish(parcel))
-            count += len(batch)
         await asyncio.gather(*confirms)
-    print(f"{tasks:,} tasks: {count:,} events in {len(confirms):,} messages")
 
 
-def measure() -> None:
-    began = time.monotonic()
-    command = [sys.executable, "-m", "bus", "dashboard", "--port", "0", "--read-only"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        assert server.stdout
-        try:
-            url = server.stdout.readline().split()[-1]
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
-                task = load(http, began)
-                rss = subprocess.check_output(["ps", "-o", "rss=", "-p", str(server.pid)])
-                print(f"{int(rss) / 1024:7.0f} MB resident")
-                for route in ROUTES:
-                    report(route, [timed(http, route.format(task=task)) for _ in range(ROUNDS)])
-        finally:
-            server.terminate()
+async def _load(http: httpx.AsyncClient, server: Process, tasks: int) -> tuple[list[Figure], str]:
+    """Also gives the start of a task's id."""
+    while not (newest := (await http.get("api/tasks")).json()["tasks"]):
+        await asyncio.sleep(0.05)
+    first, meanwhile = time.monotonic() - server.began, [await _timed(http, "api/overview")]
+    while not (status := (await http.get("api/status")).json()["status"])["loaded"]:
+        await asyncio.sleep(0.5)
+        meanwhile.append(await _timed(http, "api/overview"))
+    expect(status["tasks"], tasks, "the tasks that it knows")
+    figures = [
+        Figure("from the command to the first tasks", first, "s"),
+        Figure("from the command to all", time.monotonic() - server.began, "s"),
+        Figure("peak memory", server.peak, "MB"),
+        Figure("api/overview, while loading: median", statistics.median(meanwhile), "ms"),
+    ]
+    return figures, str(newest[0]["id"][:8])
 
 
-def load(http: httpx.Client, began: float) -> str:
-    """Gives the start of a task's id."""
-    while not (newest := http.get("api/tasks").json()["tasks"]):
-        time.sleep(0.05)
-    print(f"{time.monotonic() - began:7.1f} s from the command to the first tasks")
-    meanwhile = []
-    while not (status := http.get("api/status").json()["status"])["loaded"]:
-        meanwhile.append(timed(http, "api/overview"))
-        time.sleep(1)
-    print(f"{time.monotonic() - began:7.1f} s to all {status['tasks']:,}, {status['open']:,} open")
-    if meanwhile:
-        report("api/overview, while loading", meanwhile)
-    return str(newest[0]["id"][:8])
-
-
-def timed(http: httpx.Client, route: str) -> float:
-    return http.get(route).raise_for_status().elapsed.total_seconds() * 1000
-
-
-def report(what: str, times: list[float]) -> None:
-    print(f"{statistics.median(times):7.0f} ms (worst {max(times):4.0f})  {what}")
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, PrivateBroker(Path(folder, "broker")) as broker:
-        os.environ.update(BUS_URL=broker.url, BUS_LEDGER=folder, BUS_TUNING="")
-        asyncio.run(fill(int(sys.argv[1]) if sys.argv[1:] else 100_000))
-        measure()
-
-
-if __name__ == "__main__":
-    main()
+async def _timed(http: httpx.AsyncClient, route: str) -> float:
+    return (await http.get(route)).raise_for_status().elapsed.total_seconds() * 1000

@@ -1,129 +1,74 @@
-"""How long recovery takes in the default settings: `python -m benchmarks.recovery`."""
+"""How long recovery takes."""
 
 import asyncio
-import contextlib
-import os
 import signal
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
-from uuid import uuid4
 
-from rich.progress import track
-
-from bus import Agent, Bus, Handle, Task, connect
-from bus.testing import PrivateBroker
-
-ROUNDS = 3
-worker, lead = Agent("worker", concurrency=1), Agent("lead")
+from benchmarks.figures import Figure, Wrong, expect
+from benchmarks.lab import Lab, Team
+from bus import Bus, Handle
 
 
-@worker.task
-async def work(task: Task) -> None:
-    task.progress(f"in process {os.getpid()}")
-    await asyncio.Event().wait()
+async def recovery(lab: Lab, rounds: int) -> list[Figure]:
+    """One task is handed on through a restart, a kill and a freeze; then a tree is canceled."""
+    times: dict[str, list[float]] = {}
+    for done in range(rounds):
+        lab.show("recovering", done / rounds)
+        team = lab.team()
+        async with team.caller() as bus:
+            for case, seconds in (await _cases(team, bus)).items():
+                times.setdefault(case, []).append(seconds)
+    return [
+        Figure(f"{case}: {name}", summary(seconds), "s")
+        for case, seconds in times.items()
+        for name, summary in (("median", statistics.median), ("worst", max))
+    ]
 
 
-@lead.task
-async def plan(task: Task) -> None:
-    children = [await task.delegate("worker", text) for text in ("running", "queued")]
-    task.progress(" ".join(child.id for child in children))
-    await children[0].result()
+async def _cases(team: Team, bus: Bus) -> dict[str, float]:
+    times = {}
+    worker, lead = await asyncio.gather(team.serve("worker"), team.serve("lead"))
+    await _progress(handle := await bus.delegate("worker"))
+    worker.kill()
+    worker = team.start("worker")
+    await _progress(handle, f" {worker.pid}")
+    times["a new process, until a killed one's task runs"] = time.monotonic() - worker.began
+
+    # A frozen process looks like one that has died on another machine.
+    for blow in signal.SIGKILL, signal.SIGSTOP:
+        replica = await team.serve("worker")
+        began = time.monotonic()
+        worker.kill() if blow is signal.SIGKILL else worker.signal(blow)
+        await _progress(handle, f" {replica.pid}")
+        times[f"{blow.name}, until the task runs in a replica"] = time.monotonic() - began
+        worker.kill()
+        worker = replica
+    await handle.cancel()
+
+    times["cancel, until a root and two children have ended"] = await _cancel(bus)
+    began = time.monotonic()
+    async with team.caller() as newcomer:
+        listed = [agent.name for agent in await newcomer.directory()]
+        times["connect(), until the team is listed"] = time.monotonic() - began
+    expect(listed, ["lead", "worker"], "the team")
+    worker.kill()
+    lead.kill()
+    return times
 
 
-@contextlib.asynccontextmanager
-async def process(agent: str) -> AsyncIterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", "bus", "run", f"benchmarks.recovery:{agent}"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as child:
-        try:
-            yield child
-        finally:
-            child.kill()
+async def _cancel(bus: Bus) -> float:
+    """One child is running, and the other is queued."""
+    root = await bus.delegate("lead")
+    children = [await bus.handle(one, operator=True) for one in (await _progress(root)).split()]
+    began = time.monotonic()
+    ended = await asyncio.gather(root.cancel(), *(child.wait() for child in children))
+    expect([status.state for status in ended], ["canceled"] * 3, "the states")
+    return time.monotonic() - began
 
 
-async def replicas(bus: Bus, count: int) -> None:
-    while sum(agent.replicas for agent in await bus.directory()) < count:
-        await asyncio.sleep(0.05)
-
-
-async def progress(handle: Handle, ending: str = "") -> str:
+async def _progress(handle: Handle, ending: str = "") -> str:
     async for update in handle.updates():
         if update.text and update.text.endswith(ending):
             return update.text
-    raise RuntimeError("the task ended without that update")
-
-
-async def restart(bus: Bus) -> float:
-    """SIGKILL, then from starting a new process until the task runs in it"""
-    async with process("worker"):
-        await replicas(bus, 1)
-        await progress(handle := await bus.delegate("worker"))
-    started = time.monotonic()
-    async with process("worker") as second:
-        await progress(handle, f" {second.pid}")
-        return time.monotonic() - started
-
-
-async def _replica_after(bus: Bus, blow: signal.Signals) -> float:
-    async with process("worker") as first:
-        await replicas(bus, 1)
-        await progress(handle := await bus.delegate("worker"))
-        async with process("worker") as second:
-            await replicas(bus, 2)
-            started = time.monotonic()
-            first.send_signal(blow)
-            await progress(handle, f" {second.pid}")
-            return time.monotonic() - started
-
-
-async def killed(bus: Bus) -> float:
-    """From SIGKILL until the task runs in a replica on the same machine"""
-    return await _replica_after(bus, signal.SIGKILL)
-
-
-async def frozen(bus: Bus) -> float:
-    """From SIGSTOP, which looks like death on another machine, until it runs in a replica"""
-    return await _replica_after(bus, signal.SIGSTOP)
-
-
-async def cancel(bus: Bus) -> float:
-    """From cancelling a root until it, a running child and a queued one have all ended"""
-    async with process("worker"), process("lead"):
-        await replicas(bus, 2)
-        root = await bus.delegate("lead")
-        children = [await bus.handle(c, operator=True) for c in (await progress(root)).split()]
-        started = time.monotonic()
-        await asyncio.gather(root.cancel(), *(child.wait() for child in children))
-        return time.monotonic() - started
-
-
-async def directory(bus: Bus) -> float:
-    """From connect() until directory() has listed the team"""
-    async with process("worker"):
-        await replicas(bus, 1)
-        started = time.monotonic()
-        async with connect() as newcomer:
-            await replicas(newcomer, 1)
-            return time.monotonic() - started
-
-
-async def measure(case: Callable[[Bus], Awaitable[float]]) -> float:
-    os.environ["BUS_TEAM"] = uuid4().hex
-    async with asyncio.timeout(120), connect() as bus:
-        return await case(bus)
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, PrivateBroker(Path(folder, "broker")) as broker:
-        os.environ.update(BUS_URL=broker.url, BUS_LEDGER=folder, BUS_TUNING="")
-        for case in track((restart, killed, frozen, cancel, directory), "measuring"):
-            times = [asyncio.run(measure(case)) for _ in range(ROUNDS)]
-            print(f"{statistics.median(times):6.2f} s (worst {max(times):.2f})  {case.__doc__}")
-
-
-if __name__ == "__main__":
-    main()
+    raise Wrong("the task ended without saying where it runs")

@@ -1,0 +1,85 @@
+"""The agents that the benchmarks measure. Each is served by `bus run`, in a process of its own."""
+
+import asyncio
+import os
+from typing import Any
+
+from bus import Agent, AgentMessage, Task
+
+NAP = 0.05
+
+echo = Agent("echo", concurrency=64)
+napper = Agent("napper", concurrency=2)
+asker = Agent("asker")
+parent = Agent("parent")
+grandparent = Agent("grandparent")
+stepper = Agent("stepper")
+worker = Agent("worker", concurrency=1)
+lead = Agent("lead")
+_asking: set[str] = set()
+
+
+@echo.task
+async def repeat(task: Task) -> Any:
+    return task.text if task.data is None else task.data
+
+
+@echo.on_message
+async def reply(message: AgentMessage) -> Any:
+    return message.value
+
+
+@napper.task
+async def nap(task: Task) -> str:
+    await asyncio.sleep(NAP)
+    return task.text
+
+
+@asker.task
+async def ask_a_person(task: Task) -> str:
+    _asking.add(task.id)
+    answer = await task.prompt(f"Approve {task.text}?")
+    _asking.remove(task.id)
+    return f"{task.text}: {answer}"
+
+
+@asker.on_message
+async def count_questions(_: AgentMessage) -> int:
+    """How many tasks wait on their question in this process."""
+    return len(_asking)
+
+
+@parent.task
+async def fan_out(task: Task, children: int) -> list[str]:
+    return await asyncio.gather(*(task.ask(task.text, str(n)) for n in range(children)))
+
+
+@grandparent.task
+async def pass_down(task: Task) -> Any:
+    return await task.ask("parent", task.text, data=task.data)
+
+
+async def _square(number: int) -> list[int]:
+    return [number * number, os.getpid()]
+
+
+@stepper.task
+async def take_steps(task: Task, steps: int) -> dict[str, Any]:
+    """Gives the sum of the steps' results, and the processes that ran them."""
+    results = [await task.step(f"square {n}", _square, n) for n in range(steps)]
+    if task.text == "then ask":
+        await task.prompt("Go on?")
+    return {"sum": sum(n for n, _ in results), "ran in": sorted({pid for _, pid in results})}
+
+
+@worker.task
+async def work(task: Task) -> None:
+    task.progress(f"in process {os.getpid()}")
+    await asyncio.Event().wait()
+
+
+@lead.task
+async def plan(task: Task) -> None:
+    children = [await task.delegate("worker", text) for text in ("running", "queued")]
+    task.progress(" ".join(child.id for child in children))
+    await children[0].result()

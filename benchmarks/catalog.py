@@ -1,0 +1,52 @@
+"""Every benchmark, with the size at which its targets hold."""
+
+from dataclasses import dataclass
+
+from benchmarks import (
+    dashboard,
+    footprint,
+    large,
+    ledger,
+    queued,
+    recovery,
+    signing,
+    soak,
+    speed,
+    teams,
+)
+from benchmarks.lab import Measure
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One that is `compared` also runs at a tenth of its size. None runs below its `least`."""
+
+    measure: Measure
+    size: int
+    unit: str
+    least: int = 1
+    compared: bool = True
+
+    def sizes(self, scale: float) -> list[int]:
+        shares = (scale / 10, scale) if self.compared else (scale,)
+        return sorted({max(self.least, round(self.size * share)) for share in shares})
+
+
+BENCHMARKS = {
+    "speed": Benchmark(speed.speed, 5, "rounds", compared=False),
+    "imports": Benchmark(footprint.imports, 15, "rounds", compared=False),
+    "idle": Benchmark(footprint.idle, 60, "seconds"),
+    "backlog": Benchmark(queued.backlog, 100_000, "tasks"),
+    "waiting": Benchmark(queued.waiting, 10_000, "tasks"),
+    "children": Benchmark(large.children, 5000, "children"),
+    "steps": Benchmark(large.steps, 5000, "steps"),
+    "messages": Benchmark(large.messages, 8 * 1024 * 1024, "bytes", least=2 * large.ENVELOPE),
+    "ledger": Benchmark(ledger.ledger, 1_000_000, "tasks", least=10),
+    "agents": Benchmark(teams.agents, 200, "agents"),
+    "replicas-sqlite": Benchmark(teams.replicas_sqlite, 800, "tasks"),
+    "replicas-postgres": Benchmark(teams.replicas_postgres, 800, "tasks"),
+    "soak": Benchmark(soak.soak, 600, "seconds"),
+    "recovery": Benchmark(recovery.recovery, 3, "rounds", compared=False),
+    "signing": Benchmark(signing.signing, 9, "rounds", compared=False),
+    "dashboard": Benchmark(dashboard.dashboard, 100_000, "tasks", least=5, compared=False),
+}
