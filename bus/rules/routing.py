@@ -46,7 +46,9 @@ def is_selector(target: str) -> bool:
 
 
 def answers_to(agent: AgentInfo, selector: str) -> bool:
-    return selector.lower() in _selectors(agent)
+    kind, _, label = selector.lower().partition(":")
+    labels = agent.roles if kind == "role" else agent.skills if kind == "skill" else ()
+    return label in map(str.lower, labels)
 
 
 def select(

@@ -1,5 +1,6 @@
 """The directory as a fold over cards: who exists, who is alive, and whose ledger serves."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -18,9 +19,12 @@ class Member:
 
     owner: Card
     processes: dict[str, tuple[Card, float]] = field(default_factory=dict)
+    # The last `info`, and from when until when it holds: each task for a role asks every member.
+    _info: tuple[AgentInfo, float, float] | None = field(default=None, repr=False, compare=False)
 
     def hear(self, card: Card, at: float, *, vouched: bool = False) -> None:
         """Of two ledgers that claim one epoch the first wins, and a roster knows which that was."""
+        self._info = None
         known = self.processes.get(card.process)
         if known is None or card.at >= known[0].at:
             self.processes[card.process] = card, max(at, known[1]) if known else at
@@ -40,7 +44,7 @@ class Member:
 
     def live(self, now: float) -> Iterator[Card]:
         for card, heard in self.processes.values():
-            if card.status not in _GONE and now - heard < MISSED_HEARTBEATS * card.heartbeat:
+            if card.status not in _GONE and now < _lapses_at(card, heard):
                 yield card
 
     def serving(self, now: float) -> list[Card]:
@@ -59,6 +63,13 @@ class Member:
         return max(heard, default=self.owner.at.timestamp())
 
     def info(self, now: float) -> AgentInfo:
+        if self._info is None or not self._info[1] <= now < self._info[2]:
+            lapses = (_lapses_at(card, heard) for card, heard in self.processes.values())
+            until = min((lapse for lapse in lapses if lapse > now), default=math.inf)
+            self._info = self._describe(now), now, until
+        return self._info[0]
+
+    def _describe(self, now: float) -> AgentInfo:
         serving = self.serving(now)
         statuses: set[str] = {card.status for card in serving} or {"offline"}
         return AgentInfo(
@@ -77,6 +88,10 @@ class Member:
             unsent_age=max((card.unsent_age for card in serving), default=0),
             problem=next((card.problem for card in serving if card.problem), None),
         )
+
+
+def _lapses_at(card: Card, heard: float) -> float:
+    return heard + MISSED_HEARTBEATS * card.heartbeat
 
 
 def epoch_to_serve(
