@@ -172,6 +172,7 @@ class Link:
             log.warning("lost the broker connection (%s); reconnecting", self._purpose)
             if self._connection:
                 self._background.spawn(close_quietly(self._connection))
+            self._urls.append(self._urls.pop(0))  # A frozen node would only keep us waiting again.
             await AsyncRetrying(retry=retry_if_exception_type(BusError), wait=BACKOFF)(
                 self._connect
             )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, cast
 import aiormq
 from tenacity import AsyncRetrying, retry_if_exception_type
 
-from bus.background import Background
+from bus.background import Background, unwatched
 from bus.errors import SetupError, Unreachable
 from bus.settings import Tuning
 from bus.transport import permissions, saving
@@ -19,11 +20,12 @@ from bus.transport.consumer import RabbitConsumer
 from bus.transport.link import BACKOFF, Forbidden, Link, close_quietly, guarded
 from bus.transport.publisher import Publisher
 from bus.wire.parcels import Parcel
-from bus.wire.topology import Binding, Queue, Topology
+from bus.wire.topology import Binding, Queue, Topology, to_queue
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
 _PARALLEL_DECLARES = 8
+_STREAM_PATIENCE = 2
 
 
 class RabbitTransport:
@@ -35,9 +37,15 @@ class RabbitTransport:
         self._tuning = tuning
         self._sending = Link(urls, tuning, "publishing", self._reconnected)
         self._receiving = Link(urls, tuning, "consuming", self._reconnected)
-        self._publisher = Publisher(self._sending, self._declare_shared)
+        self._publisher = Publisher(self._sending, self._redeclare_shared)
+        # The broker holds up a whole channel while a stream that it writes to has no leader.
+        self._appender = Publisher(self._sending, self._redeclare_shared)
+        streams = (topology.events, topology.directory) if topology.on_cluster else ()
+        self._streams_apart = frozenset(map(to_queue, streams))
         self._declared: set[str] = set()
         self._declares = asyncio.Semaphore(_PARALLEL_DECLARES)
+        self._redeclaring: asyncio.Future[None] | None = None
+        self._redeclaring_since = 0.0
         self._background = Background()
 
     @property
@@ -55,8 +63,11 @@ class RabbitTransport:
             raise Unreachable(f"cannot declare the queues: {await self.diagnose()}") from None
 
     async def close(self) -> None:
-        await self._publisher.close(patience=min(1, self._tuning.timeout))
+        patience = min(1, self._tuning.timeout)
+        await asyncio.gather(self._publisher.close(patience), self._appender.close(patience))
         await asyncio.gather(self._sending.close(), self._receiving.close())
+        if self._redeclaring:
+            self._redeclaring.cancel()
         await self._background.cancel()
 
     async def connected(self) -> None:
@@ -79,7 +90,8 @@ class RabbitTransport:
         return BrokerFacts(str(server.get("product", "")), str(server.get("version", "")), denied)
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
-        return await self._publisher.publish(parcel)
+        publisher = self._appender if parcel.address in self._streams_apart else self._publisher
+        return await publisher.publish(parcel)
 
     def consume(self, subscription: Subscription) -> Consumer:
         queue = subscription.queue
@@ -98,7 +110,8 @@ class RabbitTransport:
 
     async def declare(self, queue: Queue) -> QueueState:
         is_quorum = queue.arguments.get("x-queue-type") == "quorum"
-        is_new = is_quorum and await self.inspect(queue.name) is None
+        outlives_us = not queue.name.startswith(self._topology.process_queue("").name)
+        is_new = is_quorum and outlives_us and await self.inspect(queue.name) is None
         try:
             state = await self._with_channel(partial(self._queue, queue))
         except aiormq.ChannelNotFoundEntity:  # An exchange was deleted.
@@ -154,6 +167,21 @@ class RabbitTransport:
                     raise Forbidden(message, code=refusal.code) from None
                 self._declared.add(queue.name)
 
+    async def _redeclare_shared(self) -> None:
+        """On a cluster, work goes on without the answer.
+
+        A stream whose leader has frozen says nothing until the other nodes give up on that one,
+        which by default is a minute after the quorum queues have moved.
+        """
+        if self._redeclaring is None or self._redeclaring.done():
+            self._redeclaring = unwatched(asyncio.ensure_future(self._declare_shared()))
+            self._redeclaring_since = time.monotonic()
+        left = self._redeclaring_since + _STREAM_PATIENCE - time.monotonic()
+        patience = max(left, 0) if self._topology.on_cluster else None
+        done, _ = await asyncio.wait([self._redeclaring], timeout=patience)
+        for declared in done:
+            declared.result()
+
     async def _start_team(self) -> None:
         is_new = await self.inspect(self._topology.directory) is None
         await self._declare_shared()
@@ -170,7 +198,7 @@ class RabbitTransport:
 
     async def _restore(self) -> None:
         try:
-            await self._declare_shared()  # The broker may have come back empty.
+            await self._redeclare_shared()  # The broker may have come back empty.
         finally:
             for callback in list(self.on_reconnect):
                 callback()

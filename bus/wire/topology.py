@@ -25,7 +25,7 @@ class Address(NamedTuple):
 @dataclass(frozen=True)
 class Exchange:
     name: str
-    kind: Literal["direct", "topic", "fanout", "headers"]
+    kind: Literal["topic", "fanout", "headers"]
     arguments: Arguments = field(default_factory=dict)
 
 
@@ -50,8 +50,9 @@ def to_queue(name: str) -> Address:
 
 
 class Topology:
-    def __init__(self, team: str) -> None:
+    def __init__(self, team: str, *, on_cluster: bool = False) -> None:
         self.team = team
+        self.on_cluster = on_cluster
         self.prefix = f"bus.{team}"
         self.agents = f"{self.prefix}.agents"
         self.topics = f"{self.prefix}.topics"
@@ -72,7 +73,7 @@ class Topology:
     def shared_queues(self) -> tuple[Queue, ...]:
         dead: Arguments = {**_QUORUM, "x-max-length": 100_000, "x-max-length-bytes": 1024 * _MIB}
         # Expired broadcasts need a queue to vanish into: with none, the broker would keep them.
-        discard: Arguments = {"x-queue-type": "classic", "x-max-length": 0}
+        discard: Arguments = {**_QUORUM, "x-max-length": 0}
         broadcasts = Binding(self.expired, "", {"x-match": "all", MODE_HEADER: "Broadcast"})
         return (
             Queue(self.dead, dead, (Binding(self.dead),)),
@@ -113,12 +114,12 @@ class Topology:
         return Queue(f"{self.prefix}.mailbox.{caller}.{ledger_id}", arguments)
 
     def process_queue(self, process: str, patterns: tuple[str, ...] = ()) -> Queue:
-        """Outlives a reconnection, so that replies on their way are kept."""
-        arguments: Arguments = {
-            "x-queue-type": "classic",
-            "x-expires": 60_000,
-            "x-max-length": 100_000,
-        }
+        """Outlives a reconnection, so that replies on their way are kept.
+
+        A classic queue is faster, but lives on one node, and cannot move while that is down.
+        """
+        kind: Arguments = _QUORUM if self.on_cluster else {"x-queue-type": "classic"}
+        arguments = {**kind, "x-expires": 60_000, "x-max-length": 100_000}
         return Queue(f"{self.prefix}.process.{process}", arguments, self._subscriptions(patterns))
 
     def _subscriptions(self, patterns: tuple[str, ...]) -> tuple[Binding, ...]:
