@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks.chaos.check import check
+from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.journal import Entry
-from benchmarks.chaos.plan import BROKER, CALLER, Node, Tree, make_plan
+from benchmarks.chaos.pauses import PROBES, has_resumed, pauses
+from benchmarks.chaos.plan import BROKER, CALLER, Kill, Node, Tree, make_plan
 from benchmarks.chaos.run import Run
 
 
@@ -27,6 +29,21 @@ async def test_the_checker_notices_sabotage(private_broker, tmp_path, sabotage, 
     plan = make_plan(seed=2, tasks=120, kills=3, spare=(BROKER, CALLER, "leaf.replica"))
     result = await Run(plan, private_broker, tmp_path, sabotage=sabotage, patience=4).result()
     assert rule in {violation.rule for violation in result.violations}
+
+
+@pytest.mark.timeout(400)  # Four starts of a node, which a busy machine makes slow.
+async def test_work_goes_on_while_a_cluster_lacks_the_node_that_led_a_queue(tmp_path):
+    plan = make_plan(seed=1, tasks=50, kills=1, cluster=True)
+    plan.kills = [Kill(victim="kill-leader", share=0.3, delay=0, downtime=0)]
+    with Cluster(tmp_path / "cluster") as cluster:
+        result = await Run(plan, cluster, tmp_path).result()
+    assert result.violations == []
+    assert [fault for fault, _ in pauses(result.entries)] == ["kill-leader"]
+    kinds = {e.subject.partition(".")[0] for e in result.entries if e.event == "members"}
+    assert kinds == {
+        *("inbox", "tasks", "mail", "mailbox", "process"),
+        *("dead", "discard", "events", "directory"),
+    }
 
 
 def history():
@@ -88,3 +105,30 @@ def test_the_checker_names_the_broken_rule(ending, rule):
 def test_the_checker_counts_what_is_left_open():
     assert broken_rules(history(), left_open={"open tasks": 0}) == set()
     assert broken_rules(history(), left_open={"open tasks": 1}) == {"left-open"}
+
+
+def frozen(*entries):
+    return [*history(), Entry("killed", "freeze", at=1), Entry("struck", "freeze", at=1), *entries]
+
+
+@pytest.mark.parametrize(
+    ("after", "rules"),
+    [
+        ([Entry("probed", "task:leaf", at=31), Entry("members", "dead", [*"abc"])], set()),
+        ([Entry("probed", "task:leaf", at=33)], {"resume"}),
+        ([Entry("ready", "freeze", at=33)], {"resume"}),
+        ([Entry("probed", "task:leaf", "no reply", at=3)], {"resume"}),
+        ([Entry("received", "prober/a"), Entry("started", "prober/a", at=3)], {"repeat"}),
+        ([Entry("overdue", "run", at=3)], {"resume"}),
+        ([Entry("members", "dead", [*"ab"], at=3)], {"members"}),
+    ],
+)
+def test_the_checker_judges_a_cluster(after, rules):
+    assert broken_rules(frozen(Entry("probing", "task:leaf", at=2), *after)) == rules
+
+
+def test_a_fault_is_held_until_every_probe_has_run_from_start_to_end_under_it():
+    starts, ends = ([Entry(event, probe) for probe in PROBES] for event in ("probing", "probed"))
+    assert has_resumed(frozen(*starts, *ends))
+    assert not has_resumed(frozen(*starts, *ends[1:]))
+    assert not has_resumed([*starts, *frozen(*ends)])

@@ -13,8 +13,10 @@ import click
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from benchmarks.chaos.cluster import NET_TICKTIME, Cluster
 from benchmarks.chaos.journal import Entry
-from benchmarks.chaos.plan import BROKER, CALLER, Plan, make_plan
+from benchmarks.chaos.pauses import WORK, pauses
+from benchmarks.chaos.plan import BROKER, CALLER, CLUSTER_FAULTS, Plan, make_plan
 from benchmarks.chaos.run import Result, Run
 from benchmarks.chaos.sabotage import SABOTAGES
 from bus import BusError
@@ -28,17 +30,35 @@ _LISTED = 10
 @click.option("--kills", type=click.IntRange(0), default=15)
 @click.option("--seed", default=1, help="Decides the trees and the victims.")
 @click.option("--ledger", type=click.Choice(["sqlite", "postgres"]), default="sqlite")
+@click.option("--cluster", is_flag=True, help="Use three nodes, and fault them in four ways.")
+@click.option("--net-ticktime", type=click.IntRange(4), default=NET_TICKTIME, help="The cluster's.")
+@click.option("--spare", multiple=True, metavar="VICTIM", help="Leave out this process or fault.")
 @click.option("--sabotage", type=click.Choice(list(SABOTAGES)), help="Break the bus on purpose.")
 @click.option("--patience", type=click.IntRange(1), default=60, help="Seconds of silence to bear.")
 @click.option("--keep", is_flag=True, help="Keep the journal, logs and ledgers of a clean run too.")
 def main(
-    tasks: int, kills: int, seed: int, ledger: str, sabotage: str | None, patience: int, keep: bool
+    tasks: int,
+    kills: int,
+    seed: int,
+    ledger: str,
+    cluster: bool,
+    net_ticktime: int,
+    spare: tuple[str, ...],
+    sabotage: str | None,
+    patience: int,
+    keep: bool,
 ) -> None:
     """Kill agents, their caller and a private broker at random. Exits with 1 on any violation."""
-    plan = make_plan(seed, tasks, kills, spare=(BROKER, CALLER) if sabotage else ())
+    spare += (BROKER, CALLER, *CLUSTER_FAULTS) if sabotage else ()
+    plan = make_plan(seed, tasks, kills, spare, cluster=cluster)
     folder, began = Path(tempfile.mkdtemp(prefix="bus-chaos-")), time.monotonic()
     try:
-        result = _run(plan, folder, ledger, sabotage, patience)
+        broker = (
+            Cluster(folder / "cluster", net_ticktime)
+            if cluster
+            else PrivateBroker(folder / "broker")
+        )
+        result = _run(plan, broker, folder, ledger, sabotage, patience)
     except BusError as error:
         raise click.ClickException(f"{error} (the logs are in {folder})") from None
     click.echo(f"seed {seed}, {ledger}, {time.monotonic() - began:.0f} s")
@@ -50,10 +70,17 @@ def main(
     sys.exit(1 if result.violations else 0)
 
 
-def _run(plan: Plan, folder: Path, ledger: str, sabotage: str | None, patience: int) -> Result:
+def _run(
+    plan: Plan,
+    broker: PrivateBroker | Cluster,
+    folder: Path,
+    ledger: str,
+    sabotage: str | None,
+    patience: int,
+) -> Result:
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with contextlib.ExitStack() as stack:
-        broker = stack.enter_context(PrivateBroker(folder / "broker"))
+        stack.enter_context(broker)
         url = None
         if ledger == "postgres":
             url = stack.enter_context(PrivatePostgres(folder / "postgres")).url
@@ -90,11 +117,21 @@ def _report(plan: Plan, result: Result) -> None:
         f"kills       {tally([entry.subject for entry in of('killed')])}\n"
         f"violations  {tally([violation.rule for violation in result.violations])}"
     )
+    if members := of("members"):
+        _report_cluster(result.entries, members)
     listed: Counter[str] = Counter()
     for rule, text in result.violations:
         listed[rule] += 1
         if listed[rule] <= _LISTED:
             click.echo(f"  {rule}: {text}")
+
+
+def _report_cluster(entries: list[Entry], members: list[Entry]) -> None:
+    fewest = min(len(entry.detail) for entry in members)
+    click.echo(f"queues      {len({e.subject for e in members})}, each on at least {fewest} nodes")
+    click.echo(f"\n{'longest wait, s':<16}" + "".join(f"{work:>11}" for work in WORK))
+    for fault, longest in pauses(entries):
+        click.echo(f"{fault:<16}" + "".join(f"{longest[work]:11.1f}" for work in WORK))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,17 @@ from typing import Any
 
 from benchmarks.chaos.journal import Journal
 from benchmarks.chaos.plan import AGENTS, STEP_TOKENS, Node
-from bus import Agent, Refused, Task
+from bus import Agent, AgentMessage, Refused, Task
 
 _HOUR = 3600
 
 
 def make_agent(name: str, journal: Journal) -> Agent:
     agent = Agent(name, concurrency=8)
+
+    @agent.on_message
+    async def echo(message: AgentMessage) -> Any:
+        return message.value
 
     @agent.task
     async def handle(task: Task, node: Node) -> dict[str, Any]:

@@ -36,7 +36,7 @@ async def call(bus: Bus, trees: list[Tree], journal: Journal, rounds: Journal) -
 async def _follow(bus: Bus, tree: Tree, journal: Journal, ids: dict[str, str]) -> None:
     path, deadline = tree.root.path, tree.seconds if tree.kind == "deadline" else None
     try:
-        handle = await _insist(
+        handle = await insist(
             lambda: bus.delegate(
                 AGENTS[0], path, data=tree.root, key=path, budget=tree.budget, deadline=deadline
             )
@@ -48,7 +48,7 @@ async def _follow(bus: Bus, tree: Tree, journal: Journal, ids: dict[str, str]) -
     journal.write("accepted", path, handle.id)
     if tree.kind == "cancel":
         await handle.wait(tree.seconds)
-        await _insist(handle.cancel)
+        await insist(handle.cancel)
     while not (status := await handle.wait()).done:
         for prompt in status.prompts:
             journal.write("asked", path, str(prompt.id))
@@ -57,7 +57,7 @@ async def _follow(bus: Bus, tree: Tree, journal: Journal, ids: dict[str, str]) -
     journal.write("ended", path, _outcome(status))
 
 
-async def _insist(attempt: Callable[[], Awaitable[T]]) -> T:
+async def insist(attempt: Callable[[], Awaitable[T]]) -> T:
     while True:
         with contextlib.suppress(Unreachable):
             return await attempt()

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.chaos.journal import Entry
-from benchmarks.chaos.plan import STEP_TOKENS, Node, Tree
+from benchmarks.chaos.pauses import LONGEST_PAUSE, pauses
+from benchmarks.chaos.plan import NODES, PROBER, STEP_TOKENS, Node, Tree
 
 Entries = Sequence[Entry]
 Outcome = Mapping[str, Any]
@@ -13,7 +14,7 @@ _STOPPED = {"cancel": ("canceled", "canceled"), "deadline": ("failed", "deadline
 
 
 class Violation(NamedTuple):
-    rule: str  # ending, answer, repeat, budget, left-open or process
+    rule: str  # ending, answer, repeat, budget, left-open, process, resume or members
     text: str
 
 
@@ -26,13 +27,32 @@ def check(trees: Iterable[Tree], entries: Entries, left_open: Mapping[str, int])
         for entry in entries
         if entry.event == "exited"
     ]
+    violations += _repeats(by_tree[PROBER])
     for tree in trees:
         own = by_tree[tree.root.path]
         found = (*_repeats(own), *_overspending(tree, own), *_ending(tree, own))
         name = f"tree {tree.root.path} ({tree.kind})"
         violations += [Violation(rule, f"{name}: {text}") for rule, text in found]
     left = [Violation("left-open", f"{n} {what}") for what, n in left_open.items() if n]
-    return violations + left
+    return [*violations, *left, *_resuming(entries), *_members(entries)]
+
+
+def _resuming(entries: Entries) -> Iterator[Violation]:
+    for fault, longest in pauses(entries):
+        for work, seconds in longest.items():
+            if seconds > LONGEST_PAUSE:
+                yield Violation("resume", f"after {fault}, {work} waited for {seconds:.0f} s")
+    for event, subject, detail, _ in entries:
+        if event == "probed" and detail:
+            yield Violation("resume", f"the probe {subject} failed: {detail}")
+        elif event == "overdue":
+            yield Violation("resume", "work had not resumed when a fault was ended")
+
+
+def _members(entries: Entries) -> Iterator[Violation]:
+    for event, queue, nodes, _ in entries:
+        if event == "members" and len(nodes) < NODES:
+            yield Violation("members", f"{queue} is running only on {nodes}")
 
 
 def _repeats(entries: Entries) -> Iterator[Violation]:

@@ -12,13 +12,15 @@ class Entry(NamedTuple):
 
     From handlers     started, began, finished (once `task.step` has returned), received, returned
     From the caller   accepted, asked, ended, audited
+    From the prober   probing, probed
     From processes    ready, killed, exited
+    From a cluster    killed, struck (once the fault is in force), healing, ready, members
     """
 
     event: str
     subject: str
     detail: Any = None
-    at: float = 0  # For whoever looks into a violation; no check uses it.
+    at: float = 0  # Only the check of pauses uses it.
 
 
 class Journal:

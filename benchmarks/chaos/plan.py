@@ -10,7 +10,9 @@ from bus import Budget
 
 T = TypeVar("T")
 AGENTS = ("root", "middle", "leaf")  # One for each level of a tree.
-CALLER, BROKER = "caller", "broker"
+CALLER, BROKER, PROBER = "caller", "broker", "prober"
+CLUSTER_FAULTS = ("kill-leader", "freeze", "restart-all", "stall")
+NODES = 3
 STEP_TOKENS = 10
 
 Kind = Literal["plain", "turns", "tokens", "open_tasks", "cancel", "deadline", "question"]
@@ -60,7 +62,7 @@ class Tree(BaseModel):
 
 
 class Kill(BaseModel):
-    victim: str
+    victim: str  # A process, the broker, or one of CLUSTER_FAULTS.
     share: float  # Of its round's tasks that start first. With 0, it strikes during a recovery.
     delay: float
     downtime: float
@@ -72,7 +74,9 @@ class Plan(BaseModel):
     kills: list[Kill]
 
 
-def make_plan(seed: int, tasks: int, kills: int, spare: Sequence[str] = ()) -> Plan:
+def make_plan(
+    seed: int, tasks: int, kills: int, spare: Sequence[str] = (), *, cluster: bool = False
+) -> Plan:
     chance = random.Random(seed)
     processes = [CALLER, *AGENTS, f"{AGENTS[seed % len(AGENTS)]}.replica"]
     trees: list[Tree] = []
@@ -82,7 +86,8 @@ def make_plan(seed: int, tasks: int, kills: int, spare: Sequence[str] = ()) -> P
         planned += trees[-1].certain_tasks
     for number, tree in enumerate(trees):
         tree.round = number * (kills + 1) // len(trees)
-    victims = _deck(chance, [name for name in (*processes, BROKER) if name not in spare])
+    faults = CLUSTER_FAULTS if cluster else (BROKER,)
+    victims = _deck(chance, [name for name in (*processes, *faults) if name not in spare])
     strikes = [
         Kill(
             victim=next(victims),
@@ -94,7 +99,7 @@ def make_plan(seed: int, tasks: int, kills: int, spare: Sequence[str] = ()) -> P
     ]
     for strike in strikes:
         strike.delay *= 1 if strike.share else 30
-    return Plan(processes=processes, trees=trees, kills=strikes)
+    return Plan(processes=processes + [PROBER] * cluster, trees=trees, kills=strikes)
 
 
 def _tree(chance: random.Random, name: str, kind: Kind) -> Tree:

@@ -1,19 +1,24 @@
 """Starts the processes, kills them by the plan, and gathers the evidence."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
 from benchmarks.chaos import leftovers
 from benchmarks.chaos.check import Violation, check
+from benchmarks.chaos.cluster import Cluster
+from benchmarks.chaos.faults import ClusterFaults
 from benchmarks.chaos.journal import Entry, Journal
-from benchmarks.chaos.plan import BROKER, CALLER, Kill, Plan
+from benchmarks.chaos.pauses import LONGEST_PAUSE, has_resumed
+from benchmarks.chaos.plan import BROKER, CALLER, CLUSTER_FAULTS, PROBER, Kill, Plan
 from bus import SetupError
 from bus.testing import PrivateBroker
 
@@ -37,7 +42,7 @@ class Run:
     def __init__(
         self,
         plan: Plan,
-        broker: PrivateBroker,
+        broker: PrivateBroker | Cluster,
         folder: Path,
         *,
         ledger: str | None = None,
@@ -59,22 +64,34 @@ class Run:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._restarts: dict[str, asyncio.Task[None]] = {}
         self._down = set(plan.processes)
+        self._faults: ClusterFaults | None = None
 
     async def result(self) -> Result:
+        async with contextlib.AsyncExitStack() as stack:
+            if isinstance(self._broker, Cluster):
+                faults = ClusterFaults(self._broker, self._team, self._journal)
+                self._faults = await stack.enter_async_context(faults)
+            return await self._result()
+
+    async def _result(self) -> Result:
         (self._folder / "plan.json").write_text(self._plan.model_dump_json())
         try:
             for name in self._plan.processes:
                 self._start(name)
             await self._until(lambda: not self._down)
             await self._strike_by_the_plan()
-            await self._until(lambda: CALLER in self._seen["done"])
+            await self._until(lambda: self._seen["done"] >= {CALLER, PROBER} & {*self._processes})
             await self._settle()
+            if self._faults:
+                await self._faults.note_members()
         except Stalled:
             self._journal.write("stalled", "run")
         finally:
             await asyncio.gather(*self._restarts.values(), return_exceptions=True)
             for name in list(self._processes):
                 self._kill(name)
+        for restart in self._restarts.values():
+            restart.result()
         self._read_journal()
         if not any(entry.event == "accepted" for entry in self._entries):
             raise SetupError("the run did not get as far as its first task")
@@ -86,14 +103,22 @@ class Run:
     async def _strike_by_the_plan(self) -> None:
         rounds = Journal(self._folder / "rounds")
         for number, kill in enumerate(self._plan.kills):
-            if restart := self._restarts.get(kill.victim):
+            of_cluster = kill.victim in CLUSTER_FAULTS  # One at a time, or no majority is left.
+            if restart := self._restarts.get(BROKER if of_cluster else kill.victim):
                 await restart
             if kill.share:
                 await self._until(lambda: not self._down)
+            if self._faults and of_cluster:
+                await self._faults.note_members()
             rounds.write("open", str(number))
             await self._under_way(number, kill.share)
             await asyncio.sleep(kill.delay)
-            self._strike(kill)
+            if self._faults and of_cluster:
+                self._down.add(kill.victim)
+                fault = self._faults.inflict(kill.victim, partial(self._resumed, number))
+                self._restarts[BROKER] = asyncio.create_task(fault)
+            else:
+                self._strike(kill)
         rounds.write("open", str(len(self._plan.kills)))
 
     async def _under_way(self, round_number: int, share: float) -> None:
@@ -107,8 +132,19 @@ class Run:
             )
         )
 
+    async def _resumed(self, round_number: int) -> None:
+        """Until every kind of work has got through again, or for longer than it may take."""
+        roots = {tree.root.path for tree in self._plan.trees if tree.round == round_number}
+        give_up = time.monotonic() + 3 * LONGEST_PAUSE
+        while time.monotonic() < give_up:
+            self._read_journal()
+            if roots <= self._seen["ended"] and has_resumed(self._entries):
+                return
+            await asyncio.sleep(0.1)
+        self._journal.write("overdue", "run")
+
     def _strike(self, kill: Kill) -> None:
-        if kill.victim == BROKER:
+        if kill.victim == BROKER and isinstance(self._broker, PrivateBroker):
             self._broker.kill()
         else:
             self._kill(kill.victim)
@@ -117,7 +153,7 @@ class Run:
 
     async def _restart(self, kill: Kill) -> None:
         await asyncio.sleep(kill.downtime)
-        if kill.victim == BROKER:
+        if kill.victim == BROKER and isinstance(self._broker, PrivateBroker):
             await asyncio.to_thread(self._broker.start)
             self._journal.write("ready", BROKER)
         else:
@@ -125,7 +161,9 @@ class Run:
 
     def _start(self, name: str) -> None:
         arguments = ["-m", "benchmarks.chaos.worker", str(self._folder), name, self._sabotage]
-        settings = {"BUS_URL": self._broker.url, "BUS_TEAM": self._team, "BUS_LEDGER": self._ledger}
+        place = self._plan.processes.index(name)
+        url = self._faults.urls(first=place) if self._faults else self._broker.url
+        settings = {"BUS_URL": url, "BUS_TEAM": self._team, "BUS_LEDGER": self._ledger}
         with (self._folder / f"{name}.log").open("ab") as log:
             self._processes[name] = subprocess.Popen(
                 [sys.executable, *arguments],

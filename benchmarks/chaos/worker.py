@@ -1,4 +1,4 @@
-"""One process of the run, an agent or the caller. It ends when its standard input closes."""
+"""One process of the run. It ends when its standard input closes."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,14 @@ from pathlib import Path
 from benchmarks.chaos.agents import make_agent
 from benchmarks.chaos.caller import call
 from benchmarks.chaos.journal import Journal
-from benchmarks.chaos.plan import CALLER, Plan
+from benchmarks.chaos.plan import AGENTS, CALLER, PROBER, Plan
+from benchmarks.chaos.prober import probe
 from bus import Unreachable, connect
 
 
 async def work(folder: Path, process: str) -> None:
     journal, name = Journal(folder / "journal"), process.partition(".")[0]
-    agents = [] if name == CALLER else [make_agent(name, journal)]
+    agents = [make_agent(name, journal)] if name in AGENTS else []
     async with contextlib.AsyncExitStack() as stack:
         while True:
             try:
@@ -30,6 +31,8 @@ async def work(folder: Path, process: str) -> None:
         if name == CALLER:
             plan = Plan.model_validate_json((folder / "plan.json").read_bytes())
             await call(bus, plan.trees, journal, Journal(folder / "rounds"))
+        elif name == PROBER:
+            await probe(bus, journal)
         await asyncio.Event().wait()
 
 

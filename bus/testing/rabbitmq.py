@@ -86,10 +86,8 @@ class PrivateBroker(PrivateServer):
             "log.console.use_colors = off\n"
             f"{self.config}\n"
         )
-        epmd_port = self._side_port("epmd_port")
+        self._start_epmd(prefix)
         env = self._environment(prefix)
-        self._spawn("epmd", [str(prefix / "bin/epmd")], env=env, cwd=self.folder)
-        self._await("epmd", lambda: bool(_exchange(epmd_port, b"\x00\x01n")))
         env["RABBITMQ_DIST_PORT"] = str(self._side_port("distribution_port"))
         # With input allowed the script execs the VM instead of forking it, so the pid is the VM's.
         env["RABBITMQ_ALLOW_INPUT"] = "1"
@@ -98,6 +96,11 @@ class PrivateBroker(PrivateServer):
         self._await("server", self._answers)
         if self.config:
             self._await_other_listeners()
+
+    def _start_epmd(self, prefix: Path) -> None:
+        port, env = self._side_port("epmd_port"), self._environment(prefix)
+        self._spawn("epmd", [str(prefix / "bin/epmd")], env=env, cwd=self.folder)
+        self._await("epmd", lambda: epmd_answers(port))
 
     def _await_other_listeners(self) -> None:
         try:
@@ -133,6 +136,10 @@ class PrivateBroker(PrivateServer):
             "RABBITMQ_ADVANCED_CONFIG_FILE": str(self.folder / "advanced.config"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "enabled_plugins"),
         }
+
+
+def epmd_answers(port: int) -> bool:
+    return bool(_exchange(port, b"\x00\x01n"))
 
 
 def _exchange(port: int, greeting: bytes) -> bytes:
