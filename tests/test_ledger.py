@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import sqlite3
+import threading
 import time
 from contextlib import asynccontextmanager, closing
 from dataclasses import fields
@@ -79,6 +80,29 @@ async def test_a_job_that_fails_is_undone_and_its_neighbours_commit(any_ledger, 
     async with opened(any_ledger, bus_team) as (ledger, _):
         a, b, c = await ledger.transact(lambda tx: [tx.store.get(ReceiptRow, key) for key in "abc"])
     assert (a.reply, a.expires_at, b, c.id) == (b"\0\xff", 1e9 + 0.123456, None, "c")
+
+
+async def test_a_disk_that_turns_slow_is_waited_for_off_the_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr("bus.ledger.committer._QUICK_DISK", 0.05)
+    on_the_loop, pause = [], 0
+    async with opened(str(tmp_path), "team") as (ledger, driver):
+        commit = driver.commit
+
+        def slowly():
+            on_the_loop.append(threading.current_thread() is threading.main_thread())
+            time.sleep(pause)
+            commit()
+
+        async def write():
+            await ledger.transact(lambda batch: batch.store.set_meta("a", "b"))
+            return on_the_loop[-1]
+
+        monkeypatch.setattr(driver, "commit", slowly)
+        assert not await write()
+        await eventually(write)
+        pause = 0.5
+        await write()
+        assert not await write()
 
 
 async def test_processes_commit_one_at_a_time(any_ledger, bus_team):

@@ -107,6 +107,19 @@ async def test_prefetch_leaves_the_backlog_in_the_queue(wire):
     assert await bodies(got, 4) == [b"0", b"1", b"2", b"3"]
 
 
+async def test_acks_in_any_order_free_the_window_for_the_rest(wire):
+    await wire.send(*(b"%d" % n for n in range(9)))
+    consumer, got = await wire.consume(prefetch=4)
+    for held in range(4, 9):
+        await bodies(got, held)
+        got[held - 1].ack()  # The first three stay open throughout.
+    await bodies(got, 9)
+    got[1].ack()
+    await consumer.close()
+    _, again = await wire.consume()
+    assert sorted(await bodies(again, 3)) == [b"0", b"2", b"8"]
+
+
 async def test_a_paused_consumer_takes_nothing_and_can_still_ack(wire):
     consumer, got = await wire.consume()
     await wire.send(b"taken")

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import cache
 from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 import psycopg
@@ -23,6 +24,8 @@ _KEPT_BACK = re.compile(
 _PASSING = ("08", "40", "53100")  # The link is lost, a deadlock, or the disk is full.
 _TOO_LARGE = "54"  # The statement's own fault: waiting would hold up the whole ledger for ever.
 
+_FEW_ROWS, _FEW_BYTES = 16, 16_384
+
 
 class PostgresDriver(Driver):
     def __init__(self, url: str, name: str, lease: float) -> None:
@@ -33,6 +36,8 @@ class PostgresDriver(Driver):
         self._lease_ms = max(1000, round(lease * 1000))
         self._options = _options(url)
         self._db: psycopg.Connection[tuple[Any, ...]] | None = None
+        # One for each statement: it keeps its converters, which are a third of a statement's cost.
+        self._cursors: dict[str, psycopg.Cursor[tuple[Any, ...]]] = {}
         self._transaction = ""
         self._closed = False
         where = "{host}:{port}/{dbname}".format(
@@ -69,12 +74,16 @@ class PostgresDriver(Driver):
         # PostgreSQL text cannot hold NUL. Only labels are stored raw, never keys or content.
         values = [v.replace("\0", "\ufffd") if isinstance(v, str) else v for v in values]
         try:
-            cursor = self._db.execute(_placeholders(sql), values or None)
-            return cursor.fetchall() if cursor.description else []
+            cursor = self._cursors.pop(sql, None) or self._db.cursor()
+            cursor.execute(_placeholders(sql), values or None)
+            rows = [] if cursor.rownumber is None else cursor.fetchall()
         except (psycopg.OperationalError, psycopg.InternalError, psycopg.InterfaceError) as error:
             if (error.sqlstate or "").startswith(_TOO_LARGE):
                 raise
             raise StorageFault(self._one_line(error)) from None
+        if len(rows) <= _FEW_ROWS and not any(map(_is_bulky, chain(values, *rows))):
+            self._cursors[sql] = cursor  # It holds on to these values and rows.
+        return rows
 
     def execute_foreign(self, sql: str, values: Values) -> list[tuple[Any, ...]]:
         assert self._db
@@ -137,6 +146,7 @@ class PostgresDriver(Driver):
     def _ensure_connected(self) -> None:
         if self._db and not self._db.closed:
             return
+        self._cursors.clear()
         try:
             self._db = psycopg.connect(autocommit=True, **self._options)
         except psycopg.Error as error:
@@ -164,6 +174,10 @@ def _options(url: str) -> dict[str, Any]:
         )
     patience = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
     return patience | given
+
+
+def _is_bulky(value: object) -> bool:
+    return isinstance(value, bytes | str) and len(value) > _FEW_BYTES
 
 
 @cache

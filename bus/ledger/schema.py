@@ -54,6 +54,7 @@ MIGRATIONS = (
         expires_at DOUBLE PRECISION NOT NULL
     );
     CREATE INDEX calls_parent ON calls (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX calls_asking ON calls (parent, id) WHERE prompts <> '[]';
     CREATE INDEX calls_open ON calls (agent, epoch) WHERE ended_at IS NULL;
     CREATE INDEX calls_due ON calls (deadline) WHERE ended_at IS NULL AND overdue = 0;
     CREATE INDEX calls_late ON calls (ended_at) WHERE collected = 0 AND ended_at IS NOT NULL;

@@ -21,8 +21,10 @@ from bus.ledger.rows import (
 
 R = TypeVar("R", bound=Row)
 KEPT_UPDATES = 1000
+SHOWN_PROMPTS = 100
 _TRIM_UPDATES_EVERY = 100
 _PRUNED_AT_ONCE = 200
+_DELETED_AT_ONCE = 16  # Each size is one more prepared statement.
 _IN_CONVERSATION = "(conversation = ? OR id = ?)"  # Its first task may have given it its id.
 _WORK_TABLES = ("bodies", "updates", "memos")
 
@@ -220,7 +222,9 @@ class Store:
         return self._select_rare(CallRow, "parent = ?", parent)
 
     def asking_children(self, parent: str) -> list[CallRow]:
-        return self._select(CallRow, "parent = ? AND prompts <> '[]' ORDER BY id", parent)
+        """As many as can have a question on show."""
+        where = "parent = ? AND prompts <> '[]' ORDER BY id LIMIT ?"
+        return self._select(CallRow, where, parent, SHOWN_PROMPTS)
 
     def open_calls(self) -> list[CallRow]:
         return self._select(CallRow, "ended_at IS NULL")
@@ -260,10 +264,27 @@ class Store:
     def open_members(self, root: str) -> list[MemberRow]:
         return self._select(MemberRow, "root = ? AND state = 'open'", root)
 
+    def has_member_at_work(self, root: str, scope: str, asker: str) -> bool:
+        """Whether a task beneath `scope`, `asker` aside, waits for no child and follows no task."""
+        child = "c.root = m.root AND c.state IN ('open', 'waiting') AND c.parent = m.id"
+        sql = (
+            "SELECT 1 FROM members m WHERE root = ? AND state = 'open' AND id NOT IN (?, ?)"
+            " AND chain LIKE ? AND chain NOT LIKE ?"
+            f" AND NOT EXISTS (SELECT 1 FROM members c WHERE {child}) LIMIT 1"
+        )
+        return bool(self._one(sql, root, scope, asker, f"%{scope}%", "%follows%"))
+
     def waiting_parents(self, root: str) -> list[str]:
         """The one that has waited longest comes first."""
-        sql = "SELECT parent FROM members WHERE root = ? AND state = 'waiting' GROUP BY parent"
-        return [parent for (parent,) in self._read(f"{sql} ORDER BY min(asked_at)", (root,))]
+        # From parent to parent in the index: GROUP BY would read each of their children.
+        waiting = "FROM members WHERE root = ? AND state = 'waiting'"
+        sql = (
+            f"WITH RECURSIVE asking (id) AS (SELECT min(parent) {waiting} UNION ALL"
+            f" SELECT (SELECT min(parent) {waiting} AND parent > asking.id)"
+            " FROM asking WHERE id IS NOT NULL) SELECT id FROM asking WHERE id IS NOT NULL"
+            f" ORDER BY (SELECT min(asked_at) {waiting} AND parent = asking.id)"
+        )
+        return [parent for (parent,) in self._read(sql, (root, root, root))]
 
     def first_waiting_child(self, root: str, parent: str) -> MemberRow | None:
         where = "root = ? AND state = 'waiting' AND parent = ? ORDER BY asked_at LIMIT 1"
@@ -287,8 +308,9 @@ class Store:
         return [row_id for (row_id,) in self._read(sql, (owner, now, limit))]
 
     def drop_sent(self, row_ids: Sequence[str]) -> None:
-        for row_id in row_ids:
-            self._write("DELETE FROM outbox WHERE id = ?", row_id)
+        for start in range(0, len(row_ids), _DELETED_AT_ONCE):
+            some = row_ids[start : start + _DELETED_AT_ONCE]
+            self._write(f"DELETE FROM outbox WHERE id IN ({', '.join('?' * len(some))})", *some)
 
     def postpone(self, row_id: str, due: float) -> None:
         self._write("UPDATE outbox SET due = ? WHERE id = ?", due, row_id)

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from bus.background import unwatched
@@ -63,8 +63,9 @@ class Attempt:
         self.deadline = row.deadline
         self.loop = asyncio.get_running_loop()
         self.past = Past({}, [], [])
-        self.occupant = Occupant(places, row.company, bool(row.running), self._note_running)
-        self.threads = asyncio.Semaphore(THREADED_STEPS)
+        # Not a method of ours: the cycle would keep each ended task until the collector ran.
+        note_running = partial(_note_running, participant, self.ref, self.number)
+        self.occupant = Occupant(places, row.company, bool(row.running), note_running)
         self.stopped = False
         self.paused = row.paused is not None
         self.checking: asyncio.Future[bool] | None = (
@@ -77,8 +78,12 @@ class Attempt:
         self._loose_tokens = row.loose_tokens
         self._accounted = False
         self.claimed: set[str] = set()  # The steps, prompts and children met in this run.
-        self._counts: Counter[str] = Counter()
-        self._busy: Counter[asyncio.Task[Any]] = Counter()
+        self._counts: dict[str, int] = defaultdict(int)
+        self._busy: dict[asyncio.Task[Any], int] = defaultdict(int)
+
+    @cached_property
+    def threads(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(THREADED_STEPS)
 
     @cached_property
     def sent_before(self) -> set[str]:
@@ -144,7 +149,7 @@ class Attempt:
     def try_afresh(self, step: Step) -> None:
         self.claimed -= step.claims
         for name in step.counted:
-            del self._counts[name]
+            self._counts.pop(name, None)
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -227,12 +232,13 @@ class Attempt:
                 self.occupant.steps += (not step.waits) - was_running
             step = step.outer
 
-    def _note_running(self, running: bool) -> None:
-        def note(tx: Tx) -> None:
-            with contextlib.suppress(Fenced):
-                tx.store.update(fence(tx, self.ref, self.number), running=int(running))
 
-        self.participant.soon(note)
+def _note_running(participant: Participant, ref: str, attempt: int, running: bool) -> None:
+    def note(tx: Tx) -> None:
+        with contextlib.suppress(Fenced):
+            tx.store.update(fence(tx, ref, attempt), running=int(running))
+
+    participant.soon(note)
 
 
 def awaiting_the_bus() -> contextlib.AbstractAsyncContextManager[None]:

@@ -40,6 +40,7 @@ class Outbox:
         self._queue: deque[tuple[Tickets, Parcel]] = deque()
         self._events: list[tuple[str, Parcel]] = []
         self._events_bytes = 0
+        self._confirmed: list[str] = []
         self._watchers: dict[str, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._complaint = ""
@@ -190,13 +191,27 @@ class Outbox:
             if self._sending:
                 self._enqueue(tickets, parcel)
         elif error is None:
-            self._ledger.later(partial(self._delete, tickets))
+            if not self._confirmed:
+                self._ledger.later(self._delete_confirmed)
+            self._confirmed += tickets
             self._tell(tickets[0], None)
         elif isinstance(error, Unroutable) and parcel.address.key != self._seat.topology.dead:
             unwatched(self._ledger.transact(partial(self._returned, tickets, parcel, error)))
         else:
             log.warning("the broker refused a message for %r; trying again", parcel.address.key)
             unwatched(self._ledger.transact(partial(self._postpone, tickets)))
+
+    def _delete_confirmed(self, tx: Tx) -> None:
+        """Those confirmed while this commits are left for the next time."""
+
+        def deleted() -> None:
+            del self._confirmed[: len(tickets)]
+            if self._confirmed:
+                self._ledger.later(self._delete_confirmed)
+
+        tickets = tuple(self._confirmed)
+        self._delete(tickets, tx)
+        tx.after(deleted)
 
     def _delete(self, tickets: Tickets, tx: Tx) -> None:
         tx.store.drop_sent(tickets)

@@ -132,6 +132,7 @@ class Participant:
                 callback()
             except Exception:
                 log.exception("the follow-up to a commit failed")
+        tx.callbacks.clear()  # They point back at it, and would keep its messages in memory.
         if tx.touched:
             self.session.signals.fire(tx.touched)
             self.session.wake(tx.peers, tx.touched)

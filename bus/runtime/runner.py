@@ -36,7 +36,7 @@ from bus.wire.results import Ending, deadline_passed, returned, stopped
 from bus.wire.traces import Trace
 
 log = logging.getLogger("bus")
-ANNOUNCE_AFTER = 0.05
+ANNOUNCE_AFTER = 0.2
 _CLAIMED_AT_ONCE = 256
 
 

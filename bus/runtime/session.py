@@ -43,7 +43,8 @@ class Session:
         self.settings = settings
         self.tuning = settings.tuning
         self.trust = _trust_in(settings)
-        self.topology = Topology(self.trust.manifest.id if self.trust else settings.team)
+        team = self.trust.manifest.id if self.trust else settings.team
+        self.topology = Topology(team, on_cluster=len(settings.urls) > 1)
         self.seals = Seals(self.trust, self.topology) if self.trust else None
         self.member = self._logged_in_as()
         # The name is in the id, so that the broker can keep its queues to that member.

@@ -83,9 +83,12 @@ class Task:
         self.shared = Shared(attempt)
         self._earlier = earlier
         self._attempt = attempt
-        self._reported = Counter(attempt.past.progress)
         self._loose_tokens = 0
         self._unstored = 0
+
+    @cached_property
+    def _reported(self) -> Counter[tuple[str, str | None]]:
+        return Counter(self._attempt.past.progress)
 
     def __repr__(self) -> str:
         return f"<Task {self.id}>"

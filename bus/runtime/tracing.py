@@ -6,7 +6,7 @@ No span holds a task's text, data or result, nor an error's message, which may q
 import asyncio
 import sys
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Literal, Self
@@ -38,7 +38,7 @@ class Span:
         self._recording = recording
 
     def __enter__(self) -> Self:
-        self.activate()
+        self._token = self.activate()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -53,10 +53,10 @@ class Span:
                 self.fail(error)
             self.end()
 
-    def activate(self) -> None:
-        self._token = current_trace.set(self.trace)
+    def activate(self) -> "Token[Trace | None]":
         if self._recording:
             self._recording.activate()
+        return current_trace.set(self.trace)
 
     def note(self, attributes: Attributes) -> None:
         if self._recording:

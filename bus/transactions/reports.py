@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pydantic import TypeAdapter
 
 from bus.ledger.rows import TaskRow
+from bus.ledger.store import SHOWN_PROMPTS
 from bus.transactions.tx import Tx
 from bus.wire.context import Prompt, State
 from bus.wire.envelope import stored
@@ -13,7 +14,7 @@ from bus.wire.parcels import parcel_for
 from bus.wire.topology import Address, to_queue
 
 MAX_WATCHERS = 100
-MAX_PROMPTS = 100
+MAX_PROMPTS = SHOWN_PROMPTS
 WATCHER, BARE_WATCHER = "watcher", "bare watcher"
 AWAITED, STEERED = "awaited", "steered"
 _PROMPTS = TypeAdapter(tuple[Prompt, ...], config={"defer_build": True})

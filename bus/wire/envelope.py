@@ -106,7 +106,7 @@ def _named(agent_id: str) -> AgentEndpoint:
 
 
 def endpoints(parties: Parties) -> list[AgentEndpoint]:
-    if isinstance(parties, str | AgentEndpoint) or not isinstance(parties, Iterable):
+    if isinstance(parties, Party) or not isinstance(parties, Iterable):
         return [endpoint(parties)]
     return [endpoint(party) for party in parties]
 
