@@ -90,6 +90,8 @@ def _judge(tx: Tx, chain: Chain) -> Judgement:
 
 
 def _would_deadlock(tx: Tx, root: str, scope: UUID, asker: UUID) -> bool:
+    if tx.store.has_member_at_work(root, str(scope), str(asker)):  # Spares reading the whole tree.
+        return False
     beneath = _open_beneath(tx, root, scope)
     members = {UUID(m.id): UUID(m.parent) for m in beneath}
     # A detached task outlives its parent, and still holds a place in the scope.
