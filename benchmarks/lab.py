@@ -14,7 +14,7 @@ from uuid import uuid4
 import aio_pika
 
 from benchmarks.figures import Figure, Wrong, expect
-from benchmarks.processes import POLL, Process
+from benchmarks.processes import POLL, Launch, Process, python
 from bus import Bus, Tuning, connect
 from bus.runtime.connection import memberships_of
 from bus.wire.topology import Topology
@@ -34,6 +34,7 @@ class Lab:
     scale: float = 1
     tuning: str = ""
     show: Callable[[str, float], None] = lambda stage, share_done: None
+    launch: Launch = python
     processes: list[Process] = field(default_factory=list)
     queues: set[str] = field(default_factory=set)  # To delete afterwards, as are exchanges.
     exchanges: set[str] = field(default_factory=set)
@@ -69,7 +70,8 @@ class Lab:
     def start(self, *arguments: str, **variables: str) -> Process:
         env = {name: text for name, text in os.environ.items() if not name.startswith("BUS_")}
         env |= {"BUS_URL": self.url, "PYTHONUNBUFFERED": "1", **variables}
-        self.processes.append(Process(arguments, env, self.folder / f"{uuid4().hex}.log"))
+        log = self.folder / f"{uuid4().hex}.log"
+        self.processes.append(Process(self.launch, arguments, env, log))
         return self.processes[-1]
 
     async def each(

@@ -2,10 +2,11 @@
 
 import asyncio
 import re
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -17,23 +18,31 @@ MB = 1_000_000
 POLL = 0.02
 
 
-class Process:
-    """Python with these arguments. Its output goes to a file, so it never blocks on a pipe."""
+def python(arguments: Sequence[str], env: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
+    """Its output goes to a file, so it never blocks on a pipe."""
+    with log.open("wb") as output:
+        return subprocess.Popen(
+            [sys.executable, *arguments],
+            env=env,
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
 
-    def __init__(self, arguments: Sequence[str], env: Mapping[str, str], log: Path) -> None:
+
+Launch = Callable[[Sequence[str], Mapping[str, str], Path], subprocess.Popen[bytes]]
+
+
+class Process:
+    def __init__(
+        self, launch: Launch, arguments: Sequence[str], env: Mapping[str, str], log: Path
+    ) -> None:
         self.began = time.monotonic()
         self.name = " ".join(arguments)[:80]
         self._log = log
         self._ended_by_us = False
-        with log.open("wb") as output:
-            self._popen = subprocess.Popen(
-                [sys.executable, *arguments],
-                env=env,
-                cwd=ROOT,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
+        self._popen = launch(arguments, env, log)
         self.pid = self._popen.pid
         self._gauge = psutil.Process(self.pid)
 
@@ -77,13 +86,13 @@ class Process:
 
     async def stop(self) -> None:
         self._ended_by_us = True
-        self._popen.terminate()
+        self.signal(signal.SIGTERM)
         while self._popen.poll() is None:
             await asyncio.sleep(POLL)
 
     def kill(self) -> None:
         self._ended_by_us = True
-        self._popen.kill()
+        self.signal(signal.SIGKILL)
         self._popen.wait()
 
 

@@ -43,8 +43,8 @@ async def agents(lab: Lab, count: int) -> list[Figure]:
     alone, *loads = await asyncio.gather(*(p.share_of_a_core(seconds) for p in (lone, *crowd)))
     return [
         *figures,
-        Figure("idle: CPU of the whole team", sum(loads), "% of a core", grows=True),
-        Figure("idle: CPU of one more, alone", alone, "% of a core", at_most=1),
+        Figure("idle: CPU for each agent", sum(loads) / count, "% of a core", at_most=1),
+        Figure("idle: CPU of one more, which hears them", alone, "% of a core", grows=True),
     ]
 
 
