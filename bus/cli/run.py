@@ -1,6 +1,7 @@
 """`bus run`: serve agents until a signal comes."""
 
 import contextlib
+import gc
 import logging
 import re
 import signal
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("bus")
 _LOOK_EVERY = 0.25
 _THREADS_PATIENCE = 5
+# With Python's own few hundred, the collector mostly walks tasks that are still in flight.
+_COLLECT_EVERY = 10_000
 _ADDRESS = re.compile(r"(?:(?:\[([^\]]+)\]|([^:\[\]]+)):)?([0-9]{1,5})")
 Address = tuple[str, int]
 
@@ -75,6 +78,7 @@ def run(
     SIGTERM or Ctrl-C lets running work finish first. A second one stops at once.
     """
     log_everything(log_format, log_level)
+    gc.set_threshold(_COLLECT_EVERY)  # Before the agents' modules, which may set their own.
     for number in SIGNALS:
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):  # While loading, there is nothing to drain.
