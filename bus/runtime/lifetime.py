@@ -22,6 +22,8 @@ from bus.runtime.teams import is_member
 from bus.settings import Folders, Settings, Teams, Tuning
 from bus.wire.names import UNNAMED, checked_name
 
+_STARTED_AT_ONCE = 8
+
 
 @asynccontextmanager
 async def connect(
@@ -80,7 +82,7 @@ async def connect(
         for agent, its_hosts in hosts_of.items():
             buses |= await _install(stack, agent, its_hosts, owners)
         stack.push_async_callback(lambda: _together(host.stop() for host in hosts))
-        await _together(host.start() for host in hosts)
+        await _start(hosts)
         ties = Background()
         stack.push_async_callback(ties.cancel)
         for agent, its_hosts in hosts_of.items():
@@ -182,6 +184,12 @@ def _joined(names: dict[Session, str]) -> dict[Session, str]:
         why = f"no manifest has such a member ({tried}); add it with `bus team add`"
         raise SetupError(why, code="not_a_member")
     return joined
+
+
+async def _start(hosts: list[Host]) -> None:
+    """A few at a time: each has only so long to start, and the broker makes new queues slowly."""
+    for first in range(0, len(hosts), _STARTED_AT_ONCE):
+        await _together(host.start() for host in hosts[first : first + _STARTED_AT_ONCE])
 
 
 async def _together(work: Iterable[Awaitable[None]]) -> None:

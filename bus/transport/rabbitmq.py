@@ -44,6 +44,8 @@ class RabbitTransport:
         self._streams_apart = frozenset(map(to_queue, streams))
         self._declared: set[str] = set()
         self._declares = asyncio.Semaphore(_PARALLEL_DECLARES)
+        self._saving = asyncio.Lock()
+        self._queues_made = self._queues_saved = 0
         self._redeclaring: asyncio.Future[None] | None = None
         self._redeclaring_since = 0.0
         self._background = Background()
@@ -122,8 +124,18 @@ class RabbitTransport:
                 return found
             raise
         if is_new:
-            await self._with_channel(partial(saving.save_queues, self._topology.prefix))
+            await self._save_queues()
         return state
+
+    async def _save_queues(self) -> None:
+        """One save serves all the queues that were made before it began."""
+        self._queues_made += 1
+        ours = self._queues_made
+        async with self._saving:
+            if self._queues_saved < ours:
+                made = self._queues_made
+                await self._with_channel(partial(saving.save_queues, self._topology.prefix))
+                self._queues_saved = made
 
     async def inspect(self, queue: str) -> QueueState | None:
         try:
