@@ -40,7 +40,7 @@ def check(trees: Iterable[Tree], entries: Entries, left_open: Mapping[str, int])
 def _resuming(entries: Entries) -> Iterator[Violation]:
     for fault, longest in pauses(entries):
         for work, seconds in longest.items():
-            if seconds > LONGEST_PAUSE:
+            if seconds > LONGEST_PAUSE[work]:
                 yield Violation("resume", f"after {fault}, {work} waited for {seconds:.0f} s")
     for event, subject, detail, _ in entries:
         if event == "probed" and detail:

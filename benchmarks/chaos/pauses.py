@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from benchmarks.chaos.journal import Entry
 from benchmarks.chaos.plan import AGENTS, CLUSTER_FAULTS
 
-LONGEST_PAUSE = 30
-WORK = ("task", "request", "stream", "connect")
+# A new connection makes a queue, for which RabbitMQ waits for a frozen node again, 7 s at a time.
+LONGEST_PAUSE = {"task": 30, "request": 30, "stream": 30, "connect": 45}
+WORK = tuple(LONGEST_PAUSE)
 PROBES = (*(f"{work}:{agent}" for work in WORK[:2] for agent in AGENTS), *WORK[2:])
 
 
 def has_resumed(entries: Sequence[Entry]) -> bool:
     """Whether every probe has both begun and ended since the last fault came into force."""
-    ended, whole = set(), set()
+    ended: set[str] = set()
+    whole: set[str] = set()
     for event, probe, _, _ in reversed(entries):
         if event == "struck":
             return whole == set(PROBES)

@@ -35,7 +35,8 @@ async def probe(bus: Bus, journal: Journal) -> None:
             await asyncio.sleep(_EVERY)
 
     async with asyncio.TaskGroup() as group:
-        down, finished, begun = set(), False, False
+        down: set[str] = set()
+        finished = begun = False
         while not finished or down:
             await asyncio.sleep(0.1)
             for event, subject, _, _ in journal.news():

@@ -135,7 +135,7 @@ class Run:
     async def _resumed(self, round_number: int) -> None:
         """Until every kind of work has got through again, or for longer than it may take."""
         roots = {tree.root.path for tree in self._plan.trees if tree.round == round_number}
-        give_up = time.monotonic() + 3 * LONGEST_PAUSE
+        give_up = time.monotonic() + 2 * max(LONGEST_PAUSE.values())
         while time.monotonic() < give_up:
             self._read_journal()
             if roots <= self._seen["ended"] and has_resumed(self._entries):
