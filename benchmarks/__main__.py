@@ -19,7 +19,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from benchmarks import speed
 from benchmarks.catalog import BENCHMARKS
-from benchmarks.figures import Wrong, judged
+from benchmarks.figures import Figure, Wrong, judged
 from benchmarks.lab import Lab
 from benchmarks.report import Outcome, shown
 from bus import BusError
@@ -81,7 +81,7 @@ def _measure(name: str, scale: float, url: str, folder: Path, progress: Progress
     benchmark, began = BENCHMARKS[name], time.monotonic()
     sizes = benchmark.sizes(scale)
     outcome = Outcome(name, benchmark.measure.__doc__ or "", sizes, benchmark.unit)
-    bar, runs = progress.add_task(name, total=1), []
+    bar, runs = progress.add_task(name, total=1), list[list[Figure]]()
 
     def show(stage: str, share_done: float) -> None:
         label = f"{name}, {sizes[len(runs)]:,} {benchmark.unit}: {stage}"

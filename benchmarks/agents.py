@@ -50,7 +50,7 @@ async def count_questions(_: AgentMessage) -> int:
 
 
 @parent.task
-async def fan_out(task: Task, children: int) -> list[str]:
+async def fan_out(task: Task, children: int) -> Any:
     return await asyncio.gather(*(task.ask(task.text, str(n)) for n in range(children)))
 
 

@@ -1,0 +1,83 @@
+"""The benchmarks still run and check their answers. Their figures mean nothing at these sizes."""
+
+import asyncio
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import speed
+from benchmarks.catalog import BENCHMARKS
+from benchmarks.figures import Figure, Wrong, judged
+from benchmarks.lab import Lab, echoed
+from benchmarks.processes import ROOT
+from programs.forked import Forked
+from support import queue_state
+
+TINY = 0.001
+# One has a test of its own below; the other differs from replicas-sqlite only in its server.
+NOT_TOGETHER = {"speed", "replicas-postgres"}
+SLOWEST = {"ledger", "recovery"}
+
+
+def lab_in(folder, url):
+    folder.mkdir()
+    return Lab(url, folder, scale=TINY, tuning="heartbeat=1", launch=Forked)
+
+
+async def test_every_benchmark_runs(bus_url, tmp_path):
+    turns = asyncio.Semaphore(4)  # They spend much of their time waiting.
+
+    async def run(name):
+        benchmark, lab = BENCHMARKS[name], lab_in(tmp_path / name, bus_url)
+        async with turns:
+            figures = await lab.run(benchmark.measure, benchmark.sizes(TINY)[0])
+        assert figures
+        assert len({figure.name for figure in figures}) == len(figures)
+
+    async with asyncio.TaskGroup() as group:
+        for name in sorted(BENCHMARKS.keys() - NOT_TOGETHER, key=lambda name: name not in SLOWEST):
+            group.create_task(run(name), name=name)
+
+
+async def test_the_command_writes_figures_and_a_chart(bus_url, tmp_path):
+    figures, chart = tmp_path / "figures.json", tmp_path / "speed.svg"
+    options = "--quick", "--url", bus_url, "--json", figures, "--chart", chart
+    command = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "benchmarks", "speed", *options, cwd=ROOT
+    )
+    assert await command.wait() == 0
+    (outcome,) = json.loads(figures.read_text())
+    rate = next(row["value"] for row in outcome["rows"] if row["name"] == "bus.ask: throughput")
+    labels = {element.text for element in ElementTree.parse(chart).iter()}
+    assert {speed.FLOOR, "bus.ask", f"{rate:,.0f}"} <= labels
+
+
+async def test_a_process_that_dies_voids_the_run_and_its_queues_go(bus_url, tmp_path):
+    async def hopeless(lab, _):
+        team = lab.team()
+        async with team.caller() as bus:
+            await team.serve("nobody")
+            await echoed(bus, "never")
+
+    lab = lab_in(tmp_path / "lab", bus_url)
+    with pytest.raises(Wrong, match="has no agent 'nobody'"):
+        await lab.run(hopeless, 1)
+    assert {await queue_state(name, bus_url) for name in lab.queues} == {None}
+
+
+@pytest.mark.parametrize(
+    ("figure", "met"),
+    [
+        (Figure("x", 50, "s"), None),
+        (Figure("x", 10, "s", grows=True), True),
+        (Figure("x", 13, "s", grows=True), False),
+        (Figure("x", 10, "s", at_most=9, grows=True), False),
+        (Figure("x", 3.5, "times", at_least=3.5), True),
+        (Figure("x", 3.4, "times", at_least=3.5), False),
+    ],
+)
+def test_a_figure_is_judged_by_its_bounds_and_its_growth(figure, met):
+    (row,) = judged([figure], [Figure("x", 1, "s")], more_work=10)
+    assert (row.met, row.growth) == (met, figure.value)
