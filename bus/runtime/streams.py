@@ -13,12 +13,15 @@ from bus.wire.topology import Queue, to_queue
 
 MARK = b'{"v":1,"kind":"mark"}\n'
 _PREFETCH = 200
+_ACK_WITHIN = 2
 _LOOK_UP_EVERY = 0.2
 
 
 class StreamReader:
     def __init__(self, transport: Transport, stream: Queue, start: Offset | None) -> None:
         self._arrived: asyncio.Queue[Delivery] = asyncio.Queue()  # Bounded by the prefetch.
+        self._read: list[Delivery] = []
+        self._acking: asyncio.TimerHandle | None = None
         self.consumer = transport.consume(
             Subscription(stream, self._arrived.put_nowait, _PREFETCH, start)
         )
@@ -28,7 +31,13 @@ class StreamReader:
         delivery = await self.delivery(within)
         if delivery is None:
             return None
-        delivery.ack()
+        # A stream's ack only asks for more, and in a large team cards come all the time.
+        self._read.append(delivery)
+        if len(self._read) >= _PREFETCH // 4:
+            self._ack_what_is_read()
+        elif self._acking is None:
+            loop = asyncio.get_running_loop()
+            self._acking = loop.call_later(_ACK_WITHIN, self._ack_what_is_read)
         return delivery.offset or 0, delivery.parcel
 
     async def delivery(self, within: float | None) -> Delivery | None:
@@ -41,6 +50,17 @@ class StreamReader:
         except TimeoutError:
             return None
 
+    async def close(self) -> None:
+        self._ack_what_is_read()
+        await self.consumer.close()
+
+    def _ack_what_is_read(self) -> None:
+        if self._acking:
+            self._acking.cancel()
+        read, self._read, self._acking = self._read, [], None
+        for delivery in read:
+            delivery.ack()
+
 
 @contextlib.asynccontextmanager
 async def reading(
@@ -51,7 +71,7 @@ async def reading(
         await reader.consumer.started()
         yield reader
     finally:
-        await reader.consumer.close()
+        await reader.close()
 
 
 def new_mark(stream: Queue) -> Parcel:
