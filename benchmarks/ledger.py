@@ -81,7 +81,7 @@ async def _lookups(bus: Bus, stranger: Bus, ids: list[str]) -> list[Figure]:
         expect(await handle.result(), str(number), "the stored result")
 
     figures = []
-    for name, look_up in ("by key, at its caller", by_key), ("by id, at its agent", by_id):
+    for name, look_up in ("by key, at its caller", by_key), ("by id, from another caller", by_id):
         times = [await milliseconds(look_up(number)) for number in range(len(ids))]
         figures.append(
             Figure(f"an old task {name}: p50", statistics.median(times), "ms", grows=True)
