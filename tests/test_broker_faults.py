@@ -12,6 +12,10 @@ import pytest
 
 from bus import Agent, AgentMessage, NoRoute, Retry, TaskFailed, Tuning, Unreachable, connect
 from bus.ops.dead import list_dead
+from bus.runtime.streams import new_mark
+from bus.transport.base import LinkLost
+from bus.transport.rabbitmq import RabbitTransport
+from bus.wire.topology import Topology
 from proxy import Proxy, dead_port, with_port
 from support import PROGRAMS, amqp, dead_letters, eventually, queue_state
 from test_messages import listener, values
@@ -249,3 +253,19 @@ async def test_work_resumes_after_a_connection_goes_silent(rabbitmq):
         assert [reply.value for reply in await asyncio.gather(*requests)] == ["a", "a"]
         await eventually(lambda: agent.ready)
         assert proxy.accepted == 4
+
+
+async def test_on_a_cluster_an_append_that_is_never_confirmed_counts_as_lost(rabbitmq):
+    topology = Topology(rabbitmq, on_cluster=True)
+    events = topology.shared_queue(topology.events)
+    async with connect(), Proxy(os.environ["BUS_URL"]) as proxy:
+        transport = RabbitTransport([proxy.url], topology, Tuning(heartbeat=600, timeout=1))
+        await transport.open()
+        try:
+            await (await transport.publish(new_mark(events)))
+            proxy.silence()
+            with pytest.raises(LinkLost, match="did not confirm"):
+                await (await transport.publish(new_mark(events)))
+        finally:
+            proxy.close()
+            await transport.close()
