@@ -167,7 +167,11 @@ class Participant:
             return caller.call_time_on_all(tx) | tx.store.prune(tx.now)
 
         while True:
-            if not await self.transact(upkeep):
+            began = time.monotonic()
+            if await self.transact(upkeep):
+                # More is due, and may take half of the ledger's time.
+                await asyncio.sleep(min(time.monotonic() - began, self.session.tuning.heartbeat))
+            else:
                 self.unsent = await self.transact(
                     lambda tx: tx.store.mail_made_before(tx.now - _SENT_WITHIN)
                 )

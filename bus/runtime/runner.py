@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pydantic import ValidationError
 
 from bus.background import Background, unwatched
-from bus.errors import DeadlineExceeded, InvalidMessage, Refused, Unreachable
+from bus.errors import DeadlineExceeded, InvalidMessage, Refused, TaskCanceled, Unreachable
 from bus.ledger.rows import TaskRow
 from bus.rules.work import Work, work_of
 from bus.runtime import gates, threads, tracing
@@ -203,6 +203,9 @@ class Runner:
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
+            if isinstance(error, TaskCanceled) and attempt.checking:
+                # The cancel that ended its child may have ended this task too.
+                await asyncio.wait([attempt.checking])
             if attempt.stopped:
                 raise asyncio.CancelledError from None
             if isinstance(error, Refused) and not checked:
