@@ -16,7 +16,7 @@ from bus.ledger.schema import migrate
 from bus.ledger.store import Store
 
 log = logging.getLogger("bus")
-MAX_BATCH = 256
+MAX_BATCH = 32  # Larger ones cost less, but then caller and agent take turns to be idle.
 LINGER = 0.1
 _RETRY_AFTER = 0.25
 _CROWDED = 1.5  # Awaited jobs in a batch. Past it, the loop has better things to do than wait.

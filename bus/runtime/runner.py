@@ -192,8 +192,8 @@ class Runner:
             self.on_room()
 
     async def _outcome(self, attempt: Attempt, earlier: list[Stored]) -> Ending:
-        place = self._agent.name, str(attempt.work.id)
         task, checked = Task(attempt, earlier, self._bus), False
+        place = self._agent.name, task.id
         try:
             handler, arguments = self._handler(attempt.work)
             if handler.check:

@@ -11,6 +11,8 @@ from bus.wire.context import Origin, Prompt, State
 from bus.wire.payloads import Output
 from bus.wire.results import Ending, stop_error
 
+_STATES = {state.value: state for state in State}
+
 
 @dataclass(frozen=True)
 class Update:
@@ -95,7 +97,7 @@ def status_of(
     row: CallRow, ending: Ending | None, *, given_up: bool, note: str | None = None
 ) -> Status:
     canceled = ends_by(row) < row.deadline
-    state, prompts = State(row.state), open_prompts(row)
+    state, prompts = _STATES[row.state], open_prompts(row)
     if given_up:
         state, prompts = State.CANCELED if canceled else State.FAILED, ()
     elif state is State.INPUT_REQUIRED and not prompts:  # Answered; the agent's word is on its way.

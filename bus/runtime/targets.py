@@ -57,10 +57,12 @@ def no_route(session: Session, caller: str | None, target: str) -> NoRoute:
 def waiting_note(session: Session, agent: str, *, queued: bool) -> str | None:
     directory = session.directory
     member = directory.member(agent)
-    serving = member.serving(time.time()) if member and directory.is_current else None
-    if serving == []:
+    if member is None or not directory.is_current:
+        return None
+    serving = member.serving(time.time())
+    if not serving:
         return f"{agent} is offline; the task waits until it is back"
-    for status in ("full", "paused") if serving and queued else ():
-        if all(card.status == status for card in serving or ()):
-            return f"{agent} is {status}; the task waits in its queue"
+    status = serving[0].status
+    if queued and status in ("full", "paused") and all(card.status == status for card in serving):
+        return f"{agent} is {status}; the task waits in its queue"
     return None

@@ -146,7 +146,9 @@ class Tx:
             "agent": task.agent if isinstance(task, CallRow) else self.seat.name,
             "caller": clip(task.caller, events.MAX_TEXT),
         }
-        line |= {key: value for key, value in details.items() if value is not None}
+        for key, value in details.items():
+            if value is not None:
+                line[key] = value
         if isinstance(task, TaskRow) and task.epoch > 1:
             line["epoch"] = task.epoch
         if self.seat.hide_text or (isinstance(task, CallRow) and task.hide_text):

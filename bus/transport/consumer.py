@@ -194,7 +194,7 @@ class RabbitConsumer:
             type=properties.message_type,
             headers=headers,
         )
-        ack = acks.expect(cast(int, frame.delivery_tag))
+        ack = acks.expect(frame.delivery_tag or 0)
         self._subscription.deliver(Delivery(parcel, bool(frame.redelivered), ack, offset))
 
     @property

@@ -1,22 +1,82 @@
-"""Makes the AMQP parser read the properties that any client may write.
+"""The two places where pamqp, the codec beneath aiormq, does not serve as it is.
 
-pamqp raises on a binary id, a timestamp in nanoseconds or a binary header name, and that closes
-the connection. The message then comes again, for ever. pamqp has no setting for this, so we
+Reading: it raises on a binary id, a timestamp in nanoseconds or a binary header name, and that
+closes the connection. The message then comes again, for ever. pamqp has no setting for this, so we
 replace three of its decoders. They differ only on input that would have closed the connection.
+
+Writing: it finds each of a message's properties by reflection, which was a tenth of a request's
+whole cost. So a publish's header is put together here, to the same bytes.
 """
 
+import math
+import struct
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import Any, cast
 
-from pamqp import decode
+from pamqp import commands, constants, decode, encode
+from pamqp.frame import marshal
+
+from bus.wire.parcels import Parcel
+from bus.wire.topology import Address
 
 Decoder = Callable[[bytes], tuple[int, Any]]
+_LONGEST_TTL_MS = 315_360_000_000  # One more closes the channel.
+_FRAME = struct.Struct(">BHI")  # Kind, channel, size.
+_HEADER = struct.Struct(">HxxQH")  # Class, the body's size, which properties follow.
+_FLAGS = commands.Basic.Properties.flags
+_ALWAYS = _FLAGS["content_type"] | _FLAGS["delivery_mode"]
+_JSON = encode.short_string("application/json")
+_BASIC = commands.Basic.Properties.frame_id
+
+
+def publishing(parcel: Parcel, message_id: str, now: float, channel: int, most: int) -> list[bytes]:
+    """A publish's frames, with `most` bytes of the body in each.
+
+    Raises ValueError or TypeError for what AMQP cannot carry.
+    """
+    body, expiration = parcel.body, None
+    if parcel.expires_at is not None:
+        expiration = str(min(max(math.ceil((parcel.expires_at - now) * 1000), 0), _LONGEST_TTL_MS))
+    flags, values = _ALWAYS, [_JSON]
+    if parcel.headers:
+        flags |= _FLAGS["headers"]
+        values.append(encode.field_table(cast(Any, dict(parcel.headers))))
+    values.append(b"\x02" if parcel.persistent else b"\x01")
+    for name, text in (
+        ("correlation_id", parcel.correlation_id),
+        ("reply_to", parcel.reply_to),
+        ("expiration", expiration),
+        ("message_id", message_id),
+        ("message_type", parcel.type),
+    ):
+        if text:
+            flags |= _FLAGS[name]
+            encoded = text.encode()
+            values += bytes((len(encoded),)), encoded
+    header = _HEADER.pack(_BASIC, len(body), flags) + b"".join(values)
+    end = constants.FRAME_END_CHAR
+    frames = [_method(parcel.address, channel)]
+    frames += _FRAME.pack(constants.FRAME_HEADER, channel, len(header)), header, end
+    for start in range(0, len(body), most):
+        part = body[start : start + most]
+        frames += _FRAME.pack(constants.FRAME_BODY, channel, len(part)), part, end
+    return frames
+
+
+@lru_cache(maxsize=4096)
+def _method(address: Address, channel: int) -> bytes:
+    exchange, key = address
+    return marshal(commands.Basic.Publish(0, exchange, key, mandatory=True), channel)
 
 
 def _text(data: bytes) -> tuple[int, str]:
-    # One "?" for each bad byte, so that it still fits a short string when it is sent on.
     end = 1 + data[0]
-    return end, data[1:end].decode(errors="surrogateescape").encode(errors="replace").decode()
+    try:
+        return end, data[1:end].decode()
+    except UnicodeDecodeError:
+        # One "?" for each bad byte, so that it still fits a short string when it is sent on.
+        return end, data[1:end].decode(errors="surrogateescape").encode(errors="replace").decode()
 
 
 def _no_table(data: bytes) -> tuple[int, dict[str, Any]]:
@@ -38,6 +98,6 @@ def _either(strict: Decoder, lenient: Decoder) -> Decoder:
 
 
 def tolerate_odd_properties() -> None:
-    decode.METHODS["shortstr"] = _either(decode.short_str, _text)
+    decode.METHODS["shortstr"] = _text
     decode.METHODS["table"] = _either(decode.field_table, _no_table)
     decode.METHODS["timestamp"] = _either(decode.timestamp, _no_timestamp)

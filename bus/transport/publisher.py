@@ -1,31 +1,25 @@
 """Confirmed publishing on one channel, with back-pressure."""
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
 from itertools import takewhile
-from typing import Any, cast
+from typing import cast
 from uuid import uuid4
 
 import aiormq
 from aiormq import spec
-from pamqp.body import ContentBody
-from pamqp.frame import marshal
-from pamqp.header import ContentHeader
 from tenacity import AsyncRetrying, retry_if_exception_type
 
 from bus.background import Background, happens
 from bus.transport.base import LinkLost, Nacked, NotSent, Unroutable
+from bus.transport.frames import publishing
 from bus.transport.link import BACKOFF, FAULTS, Link
 from bus.transport.traffic import Confirm, Traffic
 from bus.wire.parcels import Parcel
-from bus.wire.topology import Address
 
 MAX_UNCONFIRMED = 1024
 MAX_UNCONFIRMED_BYTES = 64 * 1024 * 1024
-_LONGEST_TTL_MS = 315_360_000_000  # One more closes the channel.
 
 
 class Publisher:
@@ -99,7 +93,8 @@ class _Window:
         channel, message_id = self.traffic.channel, parcel.message_id or uuid4().hex
         confirm: asyncio.Future[None] = channel.loop.create_future()
         try:
-            self.traffic.write(*_frames(parcel, message_id, channel))
+            most = channel.max_content_size
+            self.traffic.write(*publishing(parcel, message_id, time.time(), channel.number, most))
         except (ValueError, TypeError):  # No such key can exist.
             _fail(confirm, Unroutable(parcel.address.key))
             return confirm
@@ -145,35 +140,3 @@ def _fail(confirm: asyncio.Future[None], failure: NotSent) -> None:
     if not confirm.done():
         confirm.set_exception(failure)
         confirm.exception()  # Its sender need not wait for it.
-
-
-def _frames(parcel: Parcel, message_id: str, channel: aiormq.Channel) -> list[bytes]:
-    body, number, most = parcel.body, channel.number, channel.max_content_size
-    header = ContentHeader(0, len(body), _properties(parcel, message_id))
-    frames = [_method(parcel.address, number), marshal(header, number)]
-    for start in range(0, len(body), most):
-        frames.append(marshal(ContentBody(body[start : start + most]), number))
-    return frames
-
-
-@lru_cache(maxsize=4096)
-def _method(address: Address, channel: int) -> bytes:
-    publish = spec.Basic.Publish(exchange=address.exchange, routing_key=address.key, mandatory=True)
-    return marshal(publish, channel)
-
-
-def _properties(parcel: Parcel, message_id: str) -> spec.Basic.Properties:
-    expiration = None
-    if parcel.expires_at is not None:
-        left = math.ceil((parcel.expires_at - time.time()) * 1000)
-        expiration = str(min(max(left, 0), _LONGEST_TTL_MS))
-    return spec.Basic.Properties(
-        content_type="application/json",
-        headers=cast(Any, dict(parcel.headers) or None),
-        delivery_mode=2 if parcel.persistent else 1,
-        correlation_id=parcel.correlation_id,
-        reply_to=parcel.reply_to,
-        expiration=expiration,
-        message_id=message_id,
-        message_type=parcel.type,
-    )

@@ -41,7 +41,7 @@ def parcel_for(
         message_id=str(message.id),
         correlation_id=str(message.correlation_id) if message.correlation_id else None,
         reply_to=reply_to,
-        type=message.msg_type.value,
+        type=str(message.msg_type),
         expires_at=expires_at(message),
         persistent=mode is not DeliveryMode.FIRE_AND_FORGET,
         headers={MODE_HEADER: mode.value} if mode is DeliveryMode.BROADCAST else {},

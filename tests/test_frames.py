@@ -1,0 +1,50 @@
+"""A publish's frames are those that pamqp would write."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pamqp import commands
+from pamqp.body import ContentBody
+from pamqp.frame import marshal
+from pamqp.header import ContentHeader
+
+from bus.transport.frames import publishing
+from bus.wire.parcels import Parcel
+from bus.wire.topology import Address
+
+TEXT = st.none() | st.text(max_size=60)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(
+    body=st.binary(max_size=40),
+    texts=st.tuples(TEXT, TEXT, TEXT),
+    seconds=st.none() | st.integers(0, 10**6),
+    persistent=st.booleans(),
+    headers=st.dictionaries(st.text(max_size=8), st.text(max_size=8) | st.integers(0, 2**40)),
+)
+def test_the_bytes_are_the_same(body, texts, seconds, persistent, headers):
+    correlation_id, reply_to, kind = texts
+    parcel = Parcel(Address("x", "é"), body, None, *texts, seconds, persistent, headers)
+    properties = commands.Basic.Properties(
+        content_type="application/json",
+        headers=headers or None,
+        delivery_mode=2 if persistent else 1,
+        correlation_id=correlation_id,
+        reply_to=reply_to,
+        expiration=None if seconds is None else str(seconds * 1000),
+        message_id="id",
+        message_type=kind,
+    )
+    expected = [
+        commands.Basic.Publish(exchange="x", routing_key="é", mandatory=True),
+        ContentHeader(0, len(body), properties),
+        *(ContentBody(body[start : start + 16]) for start in range(0, len(body), 16)),
+    ]
+    written = b"".join(publishing(parcel, "id", 0, 7, 16))
+    assert written == b"".join(marshal(frame, 7) for frame in expected)
+
+
+def test_a_property_that_is_too_long_is_refused():
+    with pytest.raises(ValueError, match="range"):
+        publishing(Parcel(Address("", "q"), b"", reply_to="é" * 128), "id", 0, 1, 16)
