@@ -11,6 +11,7 @@ from bus.wire.notes import Receipt
 from bus.wire.payloads import (
     ContextUpdate,
     ControlSignal,
+    Custom,
     ExecutionRequest,
     ExecutionResult,
     Signal,
@@ -101,6 +102,8 @@ def wants_reply(message: AgentMessage) -> bool:
 
 def lane_of(message: AgentMessage) -> Lane:
     payload = message.payload
+    if type(payload) is Custom and message.bus is None:
+        return "inbox"
     if message.msg_type is MessageType.PUBLISH or message.topic is not None:
         return "inbox"
     if isinstance(payload, ExecutionRequest) and wants_reply(message):

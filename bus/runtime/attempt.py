@@ -26,6 +26,7 @@ from bus.wire.results import Ending
 from bus.wire.traces import Trace
 
 T = TypeVar("T")
+_NO_PLACE = contextlib.nullcontext()
 THREADED_STEPS = 64  # At once, in one task.
 
 
@@ -244,7 +245,7 @@ def _note_running(participant: Participant, ref: str, attempt: int, running: boo
 def awaiting_the_bus() -> contextlib.AbstractAsyncContextManager[None]:
     """Within a task, lends its place to another for the time being."""
     attempt = current_attempt.get()
-    return attempt.waiting() if attempt and not attempt.stopped else contextlib.nullcontext()
+    return attempt.waiting() if attempt and not attempt.stopped else _NO_PLACE
 
 
 def quietly(future: asyncio.Future[T]) -> asyncio.Future[None]:

@@ -135,7 +135,9 @@ class Inbox:
             row = await self._participant.transact(lambda tx: tx.store.get(ReceiptRow, key))
             company = crashes.company(row.crashes if row else 0, 1)
         # The receipt is held only with a place, or a crash would count against those who wait.
-        async with self._places.held(company):
+        if company or not self._places.try_take():
+            await self._places.take(company)
+        try:
             if key:
                 reply = await self._on_record(delivery, message, key, copy=copy, remember=once)
             else:
@@ -143,6 +145,8 @@ class Inbox:
             if reply:
                 await self._send(reply, message)
             delivery.ack()
+        finally:
+            self._places.give_back(company)
 
     async def _on_record(
         self, delivery: Delivery, message: AgentMessage, key: str, *, copy: bool, remember: bool
@@ -236,6 +240,8 @@ class Inbox:
 
     def _is_linked(self, message: AgentMessage) -> bool:
         """A publish needs no link, and an answer goes against the direction of one."""
+        if self._session.trust is None:
+            return True
         sender, name, may_call = (
             folded(message.sender.agent_id),
             self._agent.name,
@@ -256,6 +262,8 @@ class Inbox:
             table = self._handlers.messages
             phases = phases_for(message, self._agent.name) or [None]
             found = [f for phase in phases if (f := table.get(phase) or table.get(None))]
+        if len(found) < 2:
+            return found
         return [f for index, f in enumerate(found) if f not in found[:index]]
 
     def _reply(self, handling: Handling, value: object) -> Reply | None:

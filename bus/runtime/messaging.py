@@ -67,12 +67,13 @@ async def _send(
     confirm = message.delivery_mode is not DeliveryMode.FIRE_AND_FORGET
     for address, agent in addresses.items():
         parcel = span.stamped(parcel_for(message, body, address, reply_to or forwarded_for))
-        handover = _handover_in_hand(message)
-        if session.seals and agent:
-            session.note_asked(message, agent)
-            if message.msg_type is MessageType.FORWARD:
-                handover = session.seals.hand_over(message, handover, member, agent)
-        parcel = session.post.signed(with_handover(parcel, handover), member)
+        if session.seals:
+            handover = _handover_in_hand(message)
+            if agent:
+                session.note_asked(message, agent)
+                if message.msg_type is MessageType.FORWARD:
+                    handover = session.seals.hand_over(message, handover, member, agent)
+            parcel = session.post.signed(with_handover(parcel, handover), member)
         try:
             await session.post.deliver(parcel, give_up - time.monotonic(), confirm=confirm)
         except Unroutable:

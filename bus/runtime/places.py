@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 Company = int | None  # A suspect of crashes runs among at most this many.
 
@@ -61,8 +60,7 @@ class Places:
                 grant()
         self._grant()
 
-    @asynccontextmanager
-    async def held(self, company: Company = None) -> AsyncIterator[None]:
+    async def take(self, company: Company) -> None:
         granted = asyncio.Event()
         wanted = True
 
@@ -74,11 +72,11 @@ class Places:
         self.request(company, grant)
         try:
             await granted.wait()
-            yield
-        finally:
+        except BaseException:
             wanted = False
             if granted.is_set():
                 self.give_back(company)
+            raise
 
     def _grant(self) -> None:
         while self._queue:

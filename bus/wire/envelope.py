@@ -13,7 +13,18 @@ from pydantic_core import PydanticSerializationError
 
 from bus.errors import InvalidMessage
 from bus.wire import codec
-from bus.wire.fields import PARSED, U64, Model, Timestamp, Variant, aside, now, optional, put_aside
+from bus.wire.fields import (
+    PARSED,
+    U64,
+    Model,
+    Timestamp,
+    Variant,
+    aside,
+    assembled,
+    now,
+    optional,
+    put_aside,
+)
 from bus.wire.names import MAX_NAME
 from bus.wire.notes import AnyNote, Note
 from bus.wire.payloads import Custom, Payload, as_payload
@@ -59,8 +70,7 @@ class Ttl(Model, extra="forbid"):
             return value
         if not 0 <= value < 2**64:
             raise ValueError("give a number of seconds, zero or more and below 2**64")
-        secs, nanos = divmod(round(value * _BILLION), _BILLION)
-        return {"secs": secs, "nanos": nanos}
+        return _split(value)
 
     def total_seconds(self) -> float:
         return self.secs + self.nanos / _BILLION
@@ -92,7 +102,10 @@ Lifetime = Ttl | timedelta | float
 
 def endpoint(party: Party) -> AgentEndpoint:
     if isinstance(party, str):
-        return _named(party) if len(party) <= MAX_NAME else AgentEndpoint(agent_id=party)
+        try:
+            return _named(party) if len(party) <= MAX_NAME else AgentEndpoint(agent_id=party)
+        except ValidationError as error:
+            raise invalid(error) from None
     if not isinstance(party, AgentEndpoint):
         raise InvalidMessage(
             f"give an agent's name or an AgentEndpoint, not {type(party).__name__}"
@@ -249,26 +262,36 @@ def compose(
     correlation_id: UUID | None = None,
     note: AnyNote | None = None,
 ) -> AgentMessage:
+    values = {
+        "id": message_id or uuid4(),
+        "msg_type": msg_type,
+        "sender": endpoint(sender),
+        "receivers": endpoints(receivers),
+        "payload": as_payload(payload),
+        "correlation_id": correlation_id,
+        "timestamp": now(),
+        "ttl": _lifetime(ttl),
+        "delivery_mode": mode,
+        "bus": note,
+    }
+    if type(values["ttl"]) is Ttl and type(mode) is DeliveryMode:
+        return assembled(AgentMessage, values)
     try:
-        return AgentMessage(
-            id=message_id or uuid4(),
-            msg_type=msg_type,
-            sender=endpoint(sender),
-            receivers=endpoints(receivers),
-            payload=as_payload(payload),
-            correlation_id=correlation_id,
-            timestamp=now(),
-            ttl=_whole_seconds(ttl) if type(ttl) is int else ttl,
-            delivery_mode=mode,
-            bus=note,
-        )
+        return AgentMessage.model_validate(values)
     except ValidationError as error:
         raise invalid(error) from None
 
 
-@lru_cache
-def _whole_seconds(seconds: int) -> Ttl | int:
-    return Ttl(secs=seconds, nanos=0) if 0 <= seconds < 2**64 else seconds
+def _lifetime(ttl: Lifetime) -> Lifetime:
+    """A Ttl for a plain number of seconds. Anything else is left to the model's own checks."""
+    if (type(ttl) is int or type(ttl) is float) and 0 <= ttl < 2**63:
+        return assembled(Ttl, _split(ttl))
+    return ttl
+
+
+def _split(seconds: float) -> dict[str, int]:
+    secs, nanos = divmod(round(seconds * _BILLION), _BILLION)
+    return {"secs": secs, "nanos": nanos}
 
 
 def answering(

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from functools import lru_cache, partial
 from operator import eq, is_
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -24,6 +24,8 @@ from bus.wire.codec import plain
 # The validation context for a document that was just parsed, and so is JSON already.
 PARSED = "parsed"
 _F32_MAX = 3.4028235e38
+_set = object.__setattr__
+M = TypeVar("M", bound="Model")
 
 
 class Model(BaseModel):
@@ -47,13 +49,24 @@ def optional(default: Any = None) -> Any:
     return Field(default=default, exclude_if=partial(is_ if default is None else eq, default))
 
 
+def assembled(cls: type[M], values: dict[str, Any]) -> M:
+    """A model from all its fields, each valid already. `model_construct` is much slower."""
+    model = object.__new__(cls)
+    _set(model, "__dict__", values)
+    _set(model, "__pydantic_fields_set__", set(values))
+    _set(model, "__pydantic_extra__", None)
+    _set(model, "__pydantic_private__", None)
+    return model
+
+
 def aside(model: Model, name: str) -> Any:
     """What a model carries besides its fields. A PrivateAttr would slow down every instance."""
-    return (model.__pydantic_private__ or {}).get(name)
+    private = model.__pydantic_private__
+    return private.get(name) if private else None
 
 
 def put_aside(model: Model, name: str, value: object) -> None:
-    object.__setattr__(model, "__pydantic_private__", {name: value})
+    _set(model, "__pydantic_private__", {name: value})
 
 
 def _json_value(value: Any, info: ValidationInfo) -> Any:

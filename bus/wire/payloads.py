@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from bus.errors import InvalidMessage
 from bus.wire.artifacts import Artifact
-from bus.wire.codec import dump, explain
+from bus.wire.codec import dump, explain, plain
 from bus.wire.fields import (
     F32,
     I64,
@@ -20,6 +20,7 @@ from bus.wire.fields import (
     Timestamp,
     Variant,
     aside,
+    assembled,
     now,
     put_aside,
     tagged_reader,
@@ -204,4 +205,4 @@ Payload = Annotated[
 
 def as_payload(value: object) -> AnyPayload:
     """A payload as it is; any other value as a Custom one."""
-    return value if isinstance(value, AnyPayload) else Custom(value=value)
+    return value if isinstance(value, AnyPayload) else assembled(Custom, {"value": plain(value)})
