@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs
 
@@ -17,6 +18,7 @@ from bus.errors import SetupError
 SIGNED_IN_FOR = 7 * 86_400
 _SAFE_METHODS = ("GET", "HEAD")
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::([0-9]{1,5}))?")
+_CLIENT = "bus.client"
 _SIGN_IN_NOTE = "<!-- note -->"
 _HEADERS = {
     "content-security-policy": (
@@ -34,18 +36,25 @@ _HEADERS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """Who may use a server that listens on `host`. `allowed_hosts` are its other names."""
+    """Who may use a server that listens on `host`. `allowed_hosts` are its other names.
+
+    `clients` gives names their own tokens, beside or in place of the common `token`.
+    """
 
     host: str = "127.0.0.1"
     token: str | None = field(default=None, repr=False)
+    clients: Mapping[str, str] = field(default_factory=dict, repr=False)
     allowed_hosts: tuple[str, ...] = ()
     body_bytes: int = 256 * 1024
 
     def __post_init__(self) -> None:
-        if self.token is None and not is_loopback(self.host):
+        tokens = [*self.clients.values(), *([] if self.token is None else [self.token])]
+        if not tokens and not is_loopback(self.host):
             why = f"other machines could reach {self.host!r}, so it needs a token"
             raise SetupError(f"{why}; give --token, or listen on 127.0.0.1")
-        if self.token is not None and not re.fullmatch(r"[!-~]+", self.token):
+        if len(set(tokens)) < len(tokens):
+            raise SetupError("two clients have the same token; give each its own")
+        if not all(re.fullmatch(r"[!-~]+", token) for token in tokens):
             raise SetupError("a token is ASCII with no spaces; make one: openssl rand -hex 24")
         for name in self.allowed_hosts:
             if _host_in(name) is None:
@@ -62,6 +71,12 @@ class Access:
 
     def is_alias(self, name: str | None) -> bool:
         return any(name == _host_in(allowed) for allowed in self.allowed_hosts)
+
+
+def client_of(scope: Scope) -> str | None:
+    """The name of the client whose token came with a request; `None` for the common one."""
+    name: str | None = scope.get(_CLIENT)
+    return name
 
 
 def is_loopback(host: str) -> bool:
@@ -156,10 +171,16 @@ class Guard:
         return self._sign(request, page, bytes(body)) if page and signing_in else bytes(body)
 
     def _is_known(self, request: Request) -> bool:
-        if self._access.token is None:
-            return True
+        access = self._access
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and _same(given.strip(), self._access.token):
+        given = given.strip() if scheme.lower() == "bearer" else ""
+        for name, token in access.clients.items():
+            if _same(given, token):
+                request.scope[_CLIENT] = name
+                return True
+        if access.token is None:
+            return not access.clients
+        if _same(given, access.token):
             return True
         cookie = request.cookies.get(_cookie_name(request), "")
         until = re.match(r"[0-9]{1,12}", cookie)

@@ -1,0 +1,82 @@
+"""What the HTTP gateways share: their flags, and a connection for each client."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any, TypeVar
+
+import click
+from starlette.types import Scope
+
+from bus import Bus, SetupError, connect
+from bus.web import Access, client_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+BODY_BYTES = 4 * 1024 * 1024
+
+
+def http_options(command: F) -> F:
+    """Gives the command `host`, `token`, `clients` and `allowed_hosts`, for `access_from`."""
+    options = [
+        click.option("--host", default="127.0.0.1", show_default=True, help="Others need a token."),
+        click.option(
+            "--token",
+            envvar="BUS_GATEWAY_TOKEN",
+            metavar="SECRET",
+            help="Ask for this as a Bearer token.  [env: BUS_GATEWAY_TOKEN]",
+        ),
+        click.option(
+            "--client",
+            "clients",
+            envvar="BUS_GATEWAY_CLIENTS",
+            metavar="NAME=SECRET",
+            multiple=True,
+            help="A client with its own token, name and tasks.  [env: BUS_GATEWAY_CLIENTS]",
+        ),
+        click.option(
+            "--allow-host",
+            "allowed_hosts",
+            metavar="NAME",
+            multiple=True,
+            help="Another name that it is reached by, such as a proxy's.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def access_from(
+    host: str, token: str | None, clients: Sequence[str], allowed_hosts: Sequence[str]
+) -> Access:
+    pairs = [client.partition("=") for client in clients]
+    if not all(name and secret for name, _, secret in pairs):
+        raise SetupError("--client takes NAME=SECRET; make a secret with: openssl rand -hex 24")
+    tokens = {name.lower(): secret for name, _, secret in pairs}
+    if len(tokens) < len(pairs):
+        raise SetupError("two of --client have the same name; give each its own")
+    return Access(
+        host=host,
+        token=token,
+        clients=tokens,
+        allowed_hosts=tuple(allowed_hosts),
+        body_bytes=BODY_BYTES,
+    )
+
+
+@contextlib.asynccontextmanager
+async def connections(access: Access, name: str) -> AsyncIterator[Callable[[Scope], Bus]]:
+    """Gives the connection for a request. Each client is a caller, so the bus keeps them apart.
+
+    Whoever is no named client acts as `name`.
+    """
+    names: dict[str | None, str] = {client: client for client in access.clients}
+    if access.token or not names:
+        if name.lower() in names:
+            raise SetupError(f"a client is called {name!r}, as is the gateway; change --as")
+        names[None] = name
+    async with contextlib.AsyncExitStack() as stack:
+        buses = {
+            client: await stack.enter_async_context(connect(name=own))
+            for client, own in names.items()
+        }
+        yield lambda scope: buses[client_of(scope)]

@@ -1,0 +1,18 @@
+"""Serving an ASGI app safely, for gateways."""
+
+from contextlib import AbstractAsyncContextManager
+
+from starlette.types import ASGIApp
+
+from bus.ops import web
+from bus.ops.guard import Access, Guard, client_of
+
+__all__ = ["Access", "client_of", "serving"]
+
+
+def serving(app: ASGIApp, access: Access, port: int) -> AbstractAsyncContextManager[str]:
+    """Serves until the block ends, and yields the URL. The app's own lifespan is not run.
+
+    Each request's Host, Origin, token and size are checked first. Port 0 takes any free one.
+    """
+    return web.serving(Guard(app, access), access.host, port)
