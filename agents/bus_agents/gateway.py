@@ -1,6 +1,7 @@
 """What the HTTP gateways share: their flags, and a connection for each client."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from bus.web import Access, client_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 BODY_BYTES = 4 * 1024 * 1024
+_CLIENT = re.compile(r"([A-Za-z0-9_-]{1,64})=([^=].*)")
 
 
 def http_options(command: F) -> F:
@@ -48,10 +50,11 @@ def http_options(command: F) -> F:
 def access_from(
     host: str, token: str | None, clients: Sequence[str], allowed_hosts: Sequence[str]
 ) -> Access:
-    pairs = [client.partition("=") for client in clients]
-    if not all(name and secret for name, _, secret in pairs):
+    # A bare secret may end in "=", and must not be taken for a name, which errors would repeat.
+    pairs = [found for client in clients if (found := _CLIENT.fullmatch(client))]
+    if len(pairs) < len(clients):
         raise SetupError("--client takes NAME=SECRET; make a secret with: openssl rand -hex 24")
-    tokens = {name.lower(): secret for name, _, secret in pairs}
+    tokens = {pair[1].lower(): pair[2] for pair in pairs}
     if len(tokens) < len(pairs):
         raise SetupError("two of --client have the same name; give each its own")
     return Access(
