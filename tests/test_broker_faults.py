@@ -12,12 +12,14 @@ import pytest
 
 from bus import Agent, AgentMessage, NoRoute, Retry, TaskFailed, Tuning, Unreachable, connect
 from bus.ops.dead import list_dead
+from bus.runtime.connection import session_of
+from bus.runtime.events import backwards, end_of_events
 from bus.runtime.streams import new_mark
 from bus.transport.base import LinkLost
 from bus.transport.rabbitmq import RabbitTransport
 from bus.wire.topology import Topology
 from proxy import Proxy, dead_port, with_port
-from support import PROGRAMS, amqp, dead_letters, eventually, queue_state
+from support import PROGRAMS, agent_with, amqp, dead_letters, eventually, queue_state
 from test_messages import listener, values
 
 WORKER = PROGRAMS / "message_agent.py"
@@ -269,3 +271,56 @@ async def test_on_a_cluster_an_append_that_is_never_confirmed_counts_as_lost(rab
         finally:
             proxy.close()
             await transport.close()
+
+
+async def test_on_a_cluster_work_goes_on_while_events_are_not_confirmed(rabbitmq, monkeypatch):
+    monkeypatch.setattr("bus.runtime.outbox.MAX_HELD", 64)
+    monkeypatch.setattr("bus.runtime.outbox._EVENTS_STALL", 0)
+    monkeypatch.setattr("bus.runtime.outbox._RETRY_STALLED", 0.5)
+    publish, withheld = RabbitTransport.publish, []
+
+    async def without_a_leader(transport, parcel):
+        if parcel.address.key != Topology(rabbitmq).events:
+            return await publish(transport, parcel)
+        withheld.append(asyncio.get_running_loop().create_future())
+        return withheld[-1]
+
+    echo = agent_with("echo", lambda task: task.text)
+    async with connect(name="api", agents=[echo]) as bus:
+        monkeypatch.setattr(RabbitTransport, "publish", without_a_leader)
+        handles = []
+        for number in range(100):
+            handles.append(await bus.delegate("echo", str(number)))
+            assert await handles[-1].result() == str(number)
+        monkeypatch.setattr(RabbitTransport, "publish", publish)
+        for confirm in withheld:
+            confirm.set_exception(LinkLost())
+
+        async def all_are_told():
+            session, told = session_of(bus), b""
+            async for batch in backwards(session, await end_of_events(session)):
+                told += batch.body if batch else b""
+            return all(told.count(b'"task":"%s"' % each.id.encode()) >= 2 for each in handles)
+
+        await eventually(all_are_told)
+
+
+async def test_a_result_that_a_replica_stored_is_found_without_the_broker(rabbitmq):
+    go = asyncio.Event()
+
+    async def slow(task):
+        await go.wait()
+        return "done"
+
+    async with (
+        Proxy(os.environ["BUS_URL"]) as proxy,
+        connect(name="api", agents=[agent_with("slow", slow)]) as replica,
+        connect(proxy.url, name="api") as cut_off,
+    ):
+        handle = await cut_off.delegate("slow", key="k")
+        proxy.close()
+        await eventually(lambda: session_of(cut_off).transport.connected_since is None)
+        go.set()
+        assert await replica.ask("slow", key="k") == "done"
+        assert (await handle.status()).done
+        assert (await handle.wait(0)).value == "done"

@@ -82,27 +82,24 @@ async def test_a_job_that_fails_is_undone_and_its_neighbours_commit(any_ledger, 
     assert (a.reply, a.expires_at, b, c.id) == (b"\0\xff", 1e9 + 0.123456, None, "c")
 
 
-async def test_a_disk_that_turns_slow_is_waited_for_off_the_loop(tmp_path, monkeypatch):
-    monkeypatch.setattr("bus.ledger.committer._QUICK_DISK", 0.05)
-    on_the_loop, pause = [], 0
+async def test_a_disk_that_stalls_does_not_hold_the_event_loop(tmp_path, monkeypatch):
+    stalled, recovered = threading.Event(), threading.Event()
     async with opened(str(tmp_path), "team") as (ledger, driver):
         commit = driver.commit
 
         def slowly():
-            on_the_loop.append(threading.current_thread() is threading.main_thread())
-            time.sleep(pause)
+            stalled.set()
+            recovered.wait(20)
             commit()
 
-        async def write():
+        for _ in range(20):
             await ledger.transact(lambda batch: batch.store.set_meta("a", "b"))
-            return on_the_loop[-1]
-
         monkeypatch.setattr(driver, "commit", slowly)
-        assert not await write()
-        await eventually(write)
-        pause = 0.5
-        await write()
-        assert not await write()
+        writing = ledger.transact(lambda batch: batch.store.set_meta("a", "c"))
+        await eventually(stalled.is_set)
+        assert not writing.done()
+        recovered.set()
+        await writing
 
 
 async def test_processes_commit_one_at_a_time(any_ledger, bus_team):

@@ -1,8 +1,8 @@
 """Group commit: all the transactions asked for meanwhile share one write to disk."""
 
 import asyncio
+import contextlib
 import logging
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ MAX_BATCH = 32  # Larger ones cost less, but then caller and agent take turns to
 LINGER = 0.1
 _RETRY_AFTER = 0.25
 _CROWDED = 1.5  # Awaited jobs in a batch. Past it, the loop has better things to do than wait.
-_QUICK_DISK = 0.005  # A commit may hold the event loop about this long.
+_QUICK_DISK = 0.003  # A commit holds the event loop no longer than this.
 
 
 class Batch(Protocol):
@@ -60,7 +60,6 @@ class Committer(Generic[B]):
         self._timer: asyncio.TimerHandle | None = None
         self._background = Background()
         self._connected = self._closed = False
-        self._commit_seconds = _QUICK_DISK  # A running mean. A disk has to prove itself quick.
         self._crowd = 1.0  # A running mean of the awaited jobs in a batch.
         self.problem: str | None = None
 
@@ -176,24 +175,23 @@ class Committer(Generic[B]):
         failed: dict[int, Exception] = {}
         while True:
             # Local statements take microseconds, and in a thread each would queue for the GIL.
-            # The wait for a lock or a slow disk happens off the loop. So does a busy ledger's
-            # commit, as the next batch grows meanwhile; a lone one is quicker than the hop.
+            # The wait for the disk, or for a lock, always happens off the loop.
             if type(jobs[0][0]) is _Alone or not self._driver.begin_at_once():
                 ran = await self._off_loop(lambda: self._whole(jobs, failed))
             elif ran := self._run(jobs, failed):
-                if not ran[0].store.writes:
-                    self._driver.commit()
-                elif self._commit_seconds < _QUICK_DISK and self._crowd < _CROWDED:
-                    self._timed_commit()
+                if ran[0].store.writes:
+                    await self._write_out()
                 else:
-                    await self._off_loop(self._timed_commit)
+                    self._driver.commit()
             if ran:
                 return ran
 
-    def _timed_commit(self) -> None:
-        began = time.monotonic()
-        self._driver.commit()
-        self._commit_seconds += (time.monotonic() - began - self._commit_seconds) / 8
+    async def _write_out(self) -> None:
+        writing = self._thread.submit(self._driver.commit)
+        if self._crowd < _CROWDED:  # Standing by for a moment is quicker than being woken.
+            with contextlib.suppress(TimeoutError):
+                return writing.result(_QUICK_DISK)
+        await asyncio.wrap_future(writing)
 
     def _whole(
         self, jobs: list[_Job[B]], failed: dict[int, Exception]

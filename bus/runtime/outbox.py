@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,8 @@ MAX_HELD_BYTES = 64 * 1024 * 1024
 EVENTS_EVERY = 0.1
 _EVENTS_BYTES = 256 * 1024
 _RETRY_REFUSED = 1.0
+_EVENTS_STALL = 0.5
+_RETRY_STALLED = 5.0
 
 Tickets = tuple[str, ...]
 
@@ -41,6 +44,7 @@ class Outbox:
         self._events: list[tuple[str, Parcel]] = []
         self._events_bytes = 0
         self._confirmed: list[str] = []
+        self._events_out: dict[Tickets, float] = {}  # Unconfirmed, and since when.
         self._watchers: dict[str, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._complaint = ""
@@ -60,6 +64,7 @@ class Outbox:
         await self._background.cancel()
         self._queue.clear()
         self._events.clear()
+        self._events_out.clear()
         self._held.clear()
         self._held_bytes = self._events_bytes = 0
 
@@ -114,6 +119,9 @@ class Outbox:
         if parcel.address != self._events_address:
             self._enqueue((ticket,), parcel)
             return
+        if self._events_have_stalled():
+            self._ledger.later(partial(self._postpone, (ticket,), seconds=_RETRY_STALLED))
+            return
         if not self._events:
             asyncio.get_running_loop().call_later(EVENTS_EVERY, self._merge_events)
         self._events.append((ticket, parcel))
@@ -121,10 +129,17 @@ class Outbox:
         if self._events_bytes > _EVENTS_BYTES:
             self._merge_events()
 
+    def _events_have_stalled(self) -> bool:
+        """On a cluster their stream can lack a leader, and they must then leave room for work."""
+        since = next(iter(self._events_out.values()), math.inf)
+        is_late = time.monotonic() - since > _EVENTS_STALL
+        return is_late and sum(map(len, self._events_out)) >= MAX_HELD // 8
+
     def _merge_events(self) -> None:
         if self._events:
             body = b"".join(parcel.body for _, parcel in self._events)
             tickets = tuple(ticket for ticket, _ in self._events)
+            self._events_out[tickets] = time.monotonic()
             self._enqueue(tickets, replace(self._events[0][1], body=body))
             self._events, self._events_bytes = [], 0
 
@@ -156,6 +171,7 @@ class Outbox:
                 await self._ledger.transact(self._refill)
 
     def _cannot_sign(self, tickets: Tickets, error: SetupError) -> None:
+        self._events_out.pop(tickets, None)
         if error.message != self._complaint:
             self._complaint = error.message
             log.error("%s; its messages wait in its ledger", error.message)
@@ -190,7 +206,9 @@ class Outbox:
             self._stumbled = True
             if self._sending:
                 self._enqueue(tickets, parcel)
-        elif error is None:
+            return
+        self._events_out.pop(tickets, None)
+        if error is None:
             if not self._confirmed:
                 self._ledger.later(self._delete_confirmed)
             self._confirmed += tickets
@@ -222,9 +240,9 @@ class Outbox:
         mail.run(tx, lambda tx: mail.on_unroutable(tx, parcel))
         tx.after(partial(self._tell, tickets[0], error))
 
-    def _postpone(self, tickets: Tickets, tx: Tx) -> None:
+    def _postpone(self, tickets: Tickets, tx: Tx, seconds: float = _RETRY_REFUSED) -> None:
         for ticket in tickets:
-            tx.store.postpone(ticket, time.time() + _RETRY_REFUSED)
+            tx.store.postpone(ticket, time.time() + seconds)
         tx.after(partial(self._let_go, tickets))
         tx.after(self._look_again_soon)
 

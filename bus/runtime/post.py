@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 
 from bus.background import Background
 from bus.errors import InvalidMessage, Unreachable
@@ -132,7 +131,7 @@ class Post:
             parcel = parcel_for(message, came.body, address, came.reply_to)
             if (topic := message.topic) is not None:
                 kept[TOPIC_HEADER] = topic
-            await self._insist(replace(parcel, headers={**parcel.headers, **kept}))
+            await self._insist(parcel.with_headers(kept))
             delivery.ack()
 
         self._background.spawn(send_and_ack())

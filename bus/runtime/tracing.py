@@ -7,7 +7,6 @@ import asyncio
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar, Token
-from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Literal, Self
 from uuid import UUID
@@ -78,7 +77,7 @@ class Span:
     def stamped(self, parcel: Parcel) -> Parcel:
         if self.trace is None:
             return parcel
-        return replace(parcel, headers={**parcel.headers, **self.trace.headers})
+        return parcel.with_headers(self.trace.headers)
 
 
 def ambient() -> Trace | None:

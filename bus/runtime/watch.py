@@ -35,9 +35,8 @@ class Watch:
 
     async def look(self, *, as_first_seen: bool = False) -> tuple[CallRow, Status]:
         """`as_first_seen` is for a waiter, which will be woken by whatever it misses now."""
-        ledger = self.participant.seat.ledger_id
-        glimpse = self.session.signals.take(self.id, ledger) if as_first_seen else None
-        if glimpse and time.time() < glimpse.row.deadline:
+        glimpse = self.session.signals.take(self.id, self.participant.seat.ledger_id)
+        if as_first_seen and glimpse and time.time() < glimpse.good_until:
             row, ending = glimpse.row, glimpse.ending
         else:
             row, ending = await self._read()

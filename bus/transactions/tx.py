@@ -24,6 +24,7 @@ from bus.wire.results import Ending
 from bus.wire.topology import Address, Topology, to_queue
 
 EVERYTHING = "*"
+_GLIMPSE_LASTS = 0.5
 
 
 class Glimpse(NamedTuple):
@@ -32,6 +33,7 @@ class Glimpse(NamedTuple):
     ledger: str
     row: CallRow
     ending: Ending | None
+    good_until: float
 
 
 @dataclass
@@ -165,8 +167,9 @@ class Tx:
         self.glimpses.pop(subject, None)
 
     def show(self, row: CallRow, ending: Ending | None = None) -> None:
-        """It holds until the call is next touched."""
-        self.glimpses[row.id] = Glimpse(self.seat.ledger_id, row, ending)
+        """It holds until the call is next touched, and briefly: a replica's word can be lost."""
+        until = min(self.now + _GLIMPSE_LASTS, row.deadline)
+        self.glimpses[row.id] = Glimpse(self.seat.ledger_id, row, ending, until)
 
     def after(self, callback: Callable[[], object]) -> None:
         self.callbacks.append(callback)

@@ -14,7 +14,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type
 from bus.background import Background, happens
 from bus.transport.base import LinkLost, Nacked, NotSent, Unroutable
 from bus.transport.frames import publishing
-from bus.transport.link import BACKOFF, FAULTS, Link
+from bus.transport.link import BACKOFF, FAULTS, Link, close_quietly
 from bus.transport.traffic import Confirm, Traffic
 from bus.wire.parcels import Parcel
 
@@ -43,6 +43,11 @@ class Publisher:
                 await self._window.room.wait()
             else:
                 return self._window.send(parcel)
+
+    def start_afresh(self) -> None:
+        """Give up on all that is unconfirmed, and on its channel."""
+        if self._window and self._window.traffic.is_open:
+            self._background.spawn(self._window.abandon())
 
     async def ready(self) -> None:
         while self._window is None or not self._window.traffic.is_open:
@@ -105,6 +110,11 @@ class _Window:
         self.empty.clear()
         return confirm
 
+    async def abandon(self) -> None:
+        await self.traffic.end()
+        self._fail_all("the broker did not confirm a message")
+        await close_quietly(self.traffic.channel)
+
     def _returned(self, frame: spec.Basic.Return, sent: spec.Basic.Properties, _: bytes) -> None:
         if confirm := self._by_id.get(sent.message_id or ""):
             _fail(confirm, Unroutable(frame.routing_key))
@@ -124,8 +134,11 @@ class _Window:
         error = None if closing.cancelled() else closing.exception()
         if isinstance(error, aiormq.ChannelClosed) and self._by_tag:
             self.problem = f"the broker closed the channel: {error}"
+        self._fail_all(str(error or "") or "the connection was lost")
+
+    def _fail_all(self, why: str) -> None:
         for tag in list(self._by_tag):
-            _fail(self._release(tag), LinkLost(str(error or "") or "the connection was lost"))
+            _fail(self._release(tag), LinkLost(why))
 
     def _release(self, tag: int) -> asyncio.Future[None]:
         message_id, size = self._by_tag.pop(tag)

@@ -94,7 +94,11 @@ class RabbitTransport:
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
         if parcel.address not in self._streams_apart:
             return await self._publisher.publish(parcel)
-        return _within(3 * self._tuning.timeout, await self._appender.publish(parcel))
+        confirm = await self._appender.publish(parcel)
+        # RabbitMQ 3.13 may never answer for what it was sent while a stream changed its leader.
+        timer = confirm.get_loop().call_later(3 * self._tuning.timeout, self._appender.start_afresh)
+        confirm.add_done_callback(lambda _: timer.cancel())
+        return confirm
 
     def consume(self, subscription: Subscription) -> Consumer:
         queue = subscription.queue
@@ -249,15 +253,3 @@ class RabbitTransport:
             )
         self._declared.add(queue.name)
         return QueueState(found.message_count or 0, found.consumer_count or 0)
-
-
-def _within(seconds: float, confirm: asyncio.Future[None]) -> asyncio.Future[None]:
-    """RabbitMQ 3.13 may never answer for what it was sent while a stream changed its leader."""
-
-    def give_up() -> None:
-        if not confirm.done():
-            unwatched(confirm).set_exception(LinkLost("the stream did not confirm a message"))
-
-    timer = confirm.get_loop().call_later(seconds, give_up)
-    confirm.add_done_callback(lambda _: timer.cancel())
-    return confirm

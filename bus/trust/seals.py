@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from bus.errors import InvalidMessage
 from bus.wire.context import Name
-from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, asked_id, routed, via
+from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, Via, asked_id, routed, via
 from bus.wire.fields import Model
 from bus.wire.names import folded
 from bus.wire.parcels import HANDOVER_HEADER, SIGNATURE_HEADER, Parcel, topic_of
@@ -72,7 +72,7 @@ class Seals:
         to, replay = self.recipient(going), headers.get(REPLAY_HEADER)
         signature = self.sign(member, *_about(parcel, to, replay))
         fields = {"v": 1, "by": member, "to": to, "signature": signature}
-        return replace(parcel, headers={**headers, SIGNATURE_HEADER: orjson.dumps(fields).decode()})
+        return parcel.with_headers({SIGNATURE_HEADER: orjson.dumps(fields).decode()})
 
     def signer_of(self, parcel: Parcel) -> str:
         """Raises Untrusted."""
@@ -106,9 +106,8 @@ class Seals:
         if recipient.startswith("agent:") and recipient != f"agent:{receiver}":
             raise Untrusted(f"it was signed for {recipient}", code="misaddressed")
         handover = parcel.headers.get(HANDOVER_HEADER)
-        route = replace(
-            via(message), signer=signer, handover=handover if isinstance(handover, str) else None
-        )
+        came, handover = via(message), handover if isinstance(handover, str) else None
+        route = Via(came.reply_to, came.topic, came.queue, signer, handover, came.source)
         if message.msg_type is MessageType.FORWARD and not self.manifest.may_operate(signer):
             # We have only the forwarder's word for whose message it was.
             message = message.model_copy(update={"sender": AgentEndpoint(agent_id=signer)})

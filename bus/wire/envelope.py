@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
+from types import NoneType
 from typing import Annotated, Any, Self
 from uuid import UUID, uuid4
 
@@ -274,7 +275,8 @@ def compose(
         "delivery_mode": mode,
         "bus": note,
     }
-    if type(values["ttl"]) is Ttl and type(mode) is DeliveryMode:
+    has_ids = type(values["id"]) is UUID and type(correlation_id) in (UUID, NoneType)
+    if has_ids and type(values["ttl"]) is Ttl and type(mode) is DeliveryMode:
         return assembled(AgentMessage, values)
     try:
         return AgentMessage.model_validate(values)

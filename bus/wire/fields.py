@@ -66,7 +66,7 @@ def aside(model: Model, name: str) -> Any:
 
 
 def put_aside(model: Model, name: str, value: object) -> None:
-    _set(model, "__pydantic_private__", {name: value})
+    _set(model, "__pydantic_private__", {**(model.__pydantic_private__ or {}), name: value})
 
 
 def _json_value(value: Any, info: ValidationInfo) -> Any:

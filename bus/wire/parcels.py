@@ -1,7 +1,8 @@
 """Bytes with their address and AMQP properties, ready for a transport."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from uuid import uuid4
 
 from bus.wire.codec import clip
@@ -28,6 +29,12 @@ class Parcel:
     expires_at: float | None = None
     persistent: bool = True
     headers: Headers = field(default_factory=dict)
+
+    def with_headers(self, more: Headers) -> "Parcel":
+        return Parcel(*_ALL_BUT_HEADERS(self), {**self.headers, **more})  # type: ignore[call-arg]
+
+
+_ALL_BUT_HEADERS = attrgetter(*(each.name for each in fields(Parcel)[:-1]))
 
 
 def parcel_for(
@@ -57,13 +64,13 @@ def topic_of(topology: Topology, parcel: Parcel) -> str | None:
 
 def from_queue(parcel: Parcel, queue: str) -> Parcel:
     """Notes where to send it again, for when the name of the agent would not say."""
-    return replace(parcel, headers={**parcel.headers, QUEUE_HEADER: queue})
+    return parcel.with_headers({QUEUE_HEADER: queue})
 
 
 def with_handover(parcel: Parcel, handover: str | None) -> Parcel:
     if handover is None:
         return parcel
-    return replace(parcel, headers={**parcel.headers, HANDOVER_HEADER: handover})
+    return parcel.with_headers({HANDOVER_HEADER: handover})
 
 
 def dead_letter(
