@@ -243,6 +243,25 @@ class Store:
         rows = self._select(CallRow, f"{where} {order}", conversation, conversation, agent)
         return next(iter(rows), None)
 
+    def root_call_ids(
+        self,
+        caller: str,
+        agent: str | None,
+        conversation: str | None,
+        state: str | None,
+        since: float,
+    ) -> list[str]:
+        """The open ones come first, then those that ended last."""
+        sql = (
+            "SELECT id FROM calls WHERE caller = ? AND parent IS NULL"
+            " AND agent = coalesce(?, agent) AND state = coalesce(?, state)"
+            " AND coalesce(conversation, id) = coalesce(?, conversation, id)"
+            " AND (ended_at IS NULL OR ended_at >= ?)"
+            " ORDER BY ended_at DESC NULLS FIRST, deadline DESC, id"
+        )
+        found = self._read(sql, (caller, agent, state, conversation, since))
+        return [call_id for (call_id,) in found]
+
     def awaiting_ruling(self, limit: int) -> list[CallRow]:
         return self._select(CallRow, "ruling_due = 1 ORDER BY ruled_at LIMIT ?", limit)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from datetime import datetime
 from typing import Any, TypeVar, Unpack, overload
 from uuid import UUID
 
@@ -12,7 +13,7 @@ from bus.runtime.agent import Handler, takes
 from bus.runtime.callers import Caller
 from bus.runtime.delegation import delegate_root
 from bus.runtime.handle import Handle
-from bus.runtime.lookup import find_task
+from bus.runtime.lookup import adopt_own_tasks, find_task
 from bus.runtime.orders import RootOptions, order_of
 from bus.runtime.owner import Owner, registration
 from bus.runtime.participant import Participant
@@ -20,7 +21,9 @@ from bus.runtime.rulings import Authorize
 from bus.runtime.session import Session
 from bus.runtime.teams import Membership, is_member, team_for
 from bus.runtime.threads import blocking_in_threads
+from bus.runtime.watch import Watch
 from bus.runtime.writes import Transaction, run_in
+from bus.wire.context import State
 from bus.wire.envelope import (
     PUBLISH_TTL,
     REQUEST_TTL,
@@ -141,6 +144,33 @@ class Bus:
                 participant = await one.participant(None)
                 return Handle(await find_task(participant, task_id, operator=operator))
         return Handle(await find_task(await last.participant(None), task_id, operator=operator))
+
+    @blocking_in_threads
+    async def handles(
+        self,
+        *,
+        agent: str | None = None,
+        conversation: str | None = None,
+        state: State | str | None = None,
+        since: datetime | None = None,
+    ) -> list[Handle]:
+        """This name's root tasks in this team, from any machine: open ones, then the last to end.
+
+        `since` leaves out those that ended before it.
+        """
+        wanted = (
+            agent and checked_name(agent, "agent"),
+            conversation,
+            state and State(state).value,
+            since.timestamp() if since else 0.0,
+        )
+        participant = await self._participant(None)
+        await adopt_own_tasks(participant)
+        async with self._session.in_time("cannot list the tasks", participant.ledger):
+            found = await participant.transact(
+                lambda tx: tx.store.root_call_ids(participant.name, *wanted)
+            )
+        return [Handle(Watch(participant, task_id)) for task_id in found]
 
     @blocking_in_threads
     async def transact(self, function: Callable[[Transaction], T]) -> T:

@@ -1,10 +1,11 @@
-"""Finding a task by its id: in this ledger, or else in the team's events."""
+"""Finding tasks: in this ledger, or else in the team's events."""
 
 import contextlib
 import time
+from functools import partial
 from uuid import UUID
 
-from bus.errors import UnknownTask
+from bus.errors import UnknownTask, Unreachable
 from bus.ledger.rows import CallRow
 from bus.runtime.events import backwards, end_of_events, following, trusted_lines
 from bus.runtime.outbox import EVENTS_EVERY
@@ -16,6 +17,8 @@ from bus.transactions.tx import Tx
 from bus.wire.context import State
 from bus.wire.events import Event, events_in
 from bus.wire.parcels import Parcel
+
+_READ_UP_TO = "own tasks read up to"
 
 
 def checked_id(task_id: UUID | str) -> str:
@@ -49,27 +52,73 @@ async def find_task(participant: Participant, task_id: UUID | str, *, operator: 
         return Watch(participant, task_id)
     submitted = await _submission(session, task_id)
     if row is None:
-        deadline = submitted and submitted.deadline
-        kept = deadline and time.time() < deadline + session.tuning.retention
-        if not (submitted and deadline and kept and may_see(submitted.caller, submitted.owned)):
+        adopted = submitted and _row_for(session, submitted)
+        if not (adopted and may_see(adopted.caller, bool(adopted.owned))):
             raise _unknown(session, task_id)
-        adopted = CallRow(
-            id=task_id,
-            caller=submitted.caller,
-            agent=submitted.agent,
-            state=State.SUBMITTED.value,
-            deadline=deadline,
-            collected=1,
-            conversation=submitted.conversation,
-            turn=submitted.turn,
-            owned=int(submitted.owned),
-            hide_text=int(submitted.text is None),
-            expires_at=deadline + session.tuning.retention,
-        )
         await participant.transact(lambda tx: caller.adopt(tx, adopted))
     watch = Watch(participant, task_id, submitted.reply_to if submitted else None)
     await watch.until(lambda row, _: row.seq >= 0, session.tuning.grace)
     return watch
+
+
+async def adopt_own_tasks(participant: Participant) -> None:
+    """Follow the root tasks that this name sent from other ledgers since we last looked."""
+    session, name = participant.session, participant.name
+    end = await end_of_events(session)
+    async with session.in_time("cannot list the tasks", participant.ledger):
+        offset = int(await participant.transact(lambda tx: tx.store.meta(_READ_UP_TO)) or -1)
+    if offset == end:
+        return
+    if offset > end:  # The stream has been made anew.
+        offset = -1
+
+    def adopt(tx: Tx, events: list[Event]) -> list[str]:
+        rows = (_row_for(session, event) for event in events)
+        new = [row for row in rows if row and tx.store.earlier_call(row.id) is None]
+        for row in new:
+            caller.adopt(tx, row)
+        return [row.id for row in new]
+
+    adopted: list[str] = []
+    async with following(session, offset + 1) as reader:
+        while offset < end:
+            offset, batch = await reader.next(3 * session.tuning.timeout) or (offset, None)
+            if batch is None:
+                raise Unreachable(f"cannot read the events: {await session.transport.diagnose()}")
+            if name.encode() not in batch.body:
+                continue
+            own = [
+                event
+                for event in events_in(trusted_lines(session, batch))
+                if (event.event, event.caller, event.parent) == (State.SUBMITTED, name, None)
+            ]
+            if own and _speaks_for(session, batch, name):
+                adopted += await participant.transact(partial(adopt, events=own))
+    await participant.transact(lambda tx: tx.store.set_meta(_READ_UP_TO, str(end)))
+    give_up = time.monotonic() + session.tuning.grace
+    for task_id in adopted:
+        if (left := give_up - time.monotonic()) > 0:
+            await Watch(participant, task_id).until(lambda row, _: row.seq >= 0, left)
+
+
+def _row_for(session: Session, submitted: Event) -> CallRow | None:
+    """The record of a task that another ledger sent, unless it is no longer kept."""
+    deadline = submitted.deadline
+    if not deadline or time.time() >= deadline + session.tuning.retention:
+        return None
+    return CallRow(
+        id=submitted.task,
+        caller=submitted.caller,
+        agent=submitted.agent,
+        state=State.SUBMITTED.value,
+        deadline=deadline,
+        collected=1,
+        conversation=submitted.conversation,
+        turn=submitted.turn,
+        owned=int(submitted.owned),
+        hide_text=int(submitted.text is None),
+        expires_at=deadline + session.tuning.retention,
+    )
 
 
 def _unknown(session: Session, task_id: str) -> UnknownTask:

@@ -40,6 +40,7 @@ class Status:
     note: str | None = None  # Why it waits, if it is paused or the directory shows a reason.
     paused: bool = False
     unconfirmed: bool = False
+    seq: int = 0  # `updates(after=seq)` gives what happens from here on.
     _origin: str = field(default="{}", repr=False)
     _ending: Ending | None = field(default=None, repr=False)
     _stop: tuple[str, str | None, bool] | None = field(default=None, repr=False)
@@ -114,6 +115,7 @@ def status_of(
         note=note,
         paused=row.paused is not None and not is_final(state),
         unconfirmed=given_up,
+        seq=max(row.seq, 0),
         _origin=row.origin,
         _ending=None if given_up else ending,
         _stop=(row.canceled_by or row.caller, row.cancel_reason, bool(row.skipped))

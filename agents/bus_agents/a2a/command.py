@@ -1,0 +1,52 @@
+"""The `bus a2a` command."""
+
+import asyncio
+import signal
+from importlib.util import find_spec
+
+import click
+
+from bus import SetupError
+from bus_agents.gateway import access_from, http_options
+
+
+@click.command()
+@click.argument("agent")
+@click.option("--port", type=int, default=8722, show_default=True, help="0 takes any free one.")
+@http_options
+@click.option(
+    "--as", "caller", metavar="NAME", default="a2a", show_default=True, help="The caller's name."
+)
+def a2a(
+    agent: str,
+    port: int,
+    host: str,
+    token: str | None,
+    clients: tuple[str, ...],
+    allowed_hosts: tuple[str, ...],
+    caller: str,
+) -> None:
+    """Serve an agent to A2A clients.
+
+    AGENT is the name of an agent of the team. It runs until SIGINT or SIGTERM; tasks go on without
+    it, and the next start finds them.
+    """
+    access = access_from(host, token, clients, allowed_hosts)
+    if not (find_spec("a2a") and find_spec("sse_starlette")):
+        why = "`bus a2a` needs an extra: install amqp-agent-bus[a2a]"
+        raise SetupError(why, code="missing_extra")
+    from bus_agents.a2a.server import gateway
+
+    async def serve() -> None:
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, task.cancel)
+        async with gateway(agent, access, port, caller) as url:
+            click.echo(f"ready: {agent!r} speaks A2A at {url}", err=True)
+            await asyncio.Event().wait()
+
+    try:
+        asyncio.run(serve())
+    except asyncio.CancelledError:
+        click.echo("stopped", err=True)

@@ -1,0 +1,134 @@
+"""A2A parts as a task's text, data and artifacts, and its output as A2A artifacts."""
+
+import base64
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from a2a import types
+from a2a.utils.errors import InvalidParamsError
+from google.protobuf.json_format import MessageToDict
+
+from bus import State, Status
+from bus.payloads import Artifact, CustomKind
+
+FILE, MESSAGE = CustomKind(name="file"), CustomKind(name="message")
+_EXACT_INTEGERS = 2**53  # Protobuf has only doubles.
+_DEEPEST = 25  # Protobuf reads 100 levels, and spends three on each level of JSON.
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+    data: Any
+    files: list[Artifact]
+
+
+def content_of(message: types.Message) -> Content:
+    texts, values, files = [], [], []
+    for part in message.parts:
+        match part.WhichOneof("content"):
+            case "text" if not part.filename:
+                texts.append(part.text)
+            case "data":
+                values.append(_with_integers(MessageToDict(part.data)))
+            case None:
+                raise InvalidParamsError("each part needs one of text, data, raw and url")
+            case _:
+                files.append(_file_of(part))
+    return Content("\n".join(texts), values[0] if len(values) == 1 else values or None, files)
+
+
+def artifacts_of(status: Status) -> list[types.Artifact]:
+    """What the handler returned, then the artifacts of its output."""
+    made = []
+    if status.state is State.COMPLETED and status.value not in (None, ""):
+        made.append(
+            types.Artifact(artifact_id="result", name="result", parts=[part_for(status.value)])
+        )
+    for artifact in status.output.artifacts if status.output else ():
+        kind = artifact.kind
+        name = kind.name if isinstance(kind, CustomKind) else type(kind).__name__
+        made.append(
+            types.Artifact(
+                artifact_id=str(artifact.id),
+                name=artifact.path or name,
+                parts=[_part_of(artifact)],
+                metadata={"kind": artifact.model_dump(mode="json", include={"kind"})["kind"]},
+            )
+        )
+    return made
+
+
+def direct_reply(status: Status) -> Sequence[types.Part]:
+    """The parts of a result that is nothing but `message` artifacts."""
+    if status.state is not State.COMPLETED or status.value != "" or status.output is None:
+        return ()
+    artifacts = status.output.artifacts
+    return [_part_of(one) for one in artifacts] if all(a.kind == MESSAGE for a in artifacts) else ()
+
+
+def part_for(value: Any) -> types.Part:
+    if isinstance(value, str):
+        return types.Part(text=value)
+    if not _fits_protobuf(value, _DEEPEST):
+        return types.Part(text=json.dumps(value), media_type="application/json")
+    holder = types.Message(metadata={"value": value})
+    return types.Part(data=holder.metadata.fields["value"], media_type="application/json")
+
+
+def _file_of(part: types.Part) -> Artifact:
+    """A URL is passed on, never fetched."""
+    content = {"media_type": part.media_type} if part.media_type else {}
+    if part.HasField("raw"):
+        content["base64"] = base64.b64encode(part.raw).decode()
+    elif part.HasField("url"):
+        content["url"] = part.url
+    else:
+        content["text"] = part.text
+    return Artifact.new(FILE, content, path=part.filename or None)
+
+
+def _part_of(artifact: Artifact) -> types.Part:
+    part = _file_part(artifact.content) if artifact.kind == FILE else None
+    if part is None:
+        part = part_for(artifact.content)
+    part.filename = artifact.path or ""
+    return part
+
+
+def _file_part(content: Any) -> types.Part | None:
+    """None if it is not in the form of a file: then it travels as the JSON that it is."""
+    match content:
+        case {"base64": str(encoded)}:
+            try:
+                part = types.Part(raw=base64.b64decode(encoded, validate=True))
+            except ValueError:
+                return None
+        case {"url": str(url)}:
+            part = types.Part(url=url)
+        case {"text": str(text)}:
+            part = types.Part(raw=text.encode())
+        case _:
+            return None
+    part.media_type = str(content.get("media_type") or "")
+    return part
+
+
+def _with_integers(value: Any) -> Any:
+    match value:
+        case float() if value.is_integer() and abs(value) <= _EXACT_INTEGERS:
+            return int(value)
+        case list():
+            return [_with_integers(item) for item in value]
+        case dict():  # Protobuf's order differs from one process to the next.
+            return {key: _with_integers(value[key]) for key in sorted(value)}
+    return value
+
+
+def _fits_protobuf(value: Any, depth: int) -> bool:
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_fits_protobuf(item, depth - 1) for item in items)
+    return not isinstance(value, int) or abs(value) <= _EXACT_INTEGERS

@@ -1,0 +1,46 @@
+"""A task's updates as A2A events."""
+
+from collections.abc import AsyncIterator
+
+from a2a import types
+
+from bus import Handle, State, Status
+from bus_agents.a2a.parts import artifacts_of
+from bus_agents.a2a.views import STATES, said, status_of
+
+Change = types.TaskStatusUpdateEvent | types.TaskArtifactUpdateEvent
+
+
+async def changes(
+    handle: Handle, start: Status, *, after: int, until_asked: bool
+) -> AsyncIterator[Change]:
+    """To the task's end; or, with `until_asked`, to its next question."""
+
+    def changed(shown: types.TaskStatus) -> Change:
+        return types.TaskStatusUpdateEvent(
+            task_id=start.id, context_id=start.conversation, status=shown
+        )
+
+    async for update in handle.updates(after):
+        if update.state not in (State.SUBMITTED, State.WORKING, State.INPUT_REQUIRED):
+            break
+        # An update may tell of a question that has been answered since.
+        now = await handle.status() if update.prompts else None
+        asking = now is not None and any(prompt in now.prompts for prompt in update.prompts)
+        if update.text or not asking:
+            state = State.WORKING if update.prompts else update.state
+            progress = types.TaskStatus(state=STATES[state])
+            if update.text:
+                parts = [types.Part(text=update.text)]
+                progress.message.CopyFrom(said(start, str(update.seq), parts))
+            yield changed(progress)
+        if now and asking:
+            yield changed(status_of(now))
+            if until_asked:
+                return
+    end = await handle.status()
+    for artifact in artifacts_of(end):
+        yield types.TaskArtifactUpdateEvent(
+            task_id=end.id, context_id=end.conversation, artifact=artifact, last_chunk=True
+        )
+    yield changed(status_of(end))
