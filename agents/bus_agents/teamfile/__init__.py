@@ -1,4 +1,4 @@
-"""A team of command and LLM agents, from a TOML file."""
+"""A team of command, LLM and outside A2A agents, from a TOML file."""
 
 from bus_agents.teamfile.team import load_team
 

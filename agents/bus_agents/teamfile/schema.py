@@ -70,8 +70,10 @@ LLM = {
     "stream": FLAG,
     "model_settings": Kind("a table, as in { temperature = 0.2 }", TABLE.accepts),
 }
+A2A = {"a2a": Kind('a URL, as in "https://agent.example.com"', TEXT.accepts), "token_env": VARIABLE}
 ALLOW = {"model": TEXTS, "thinking_effort": TEXTS}
-KINDS = {"command": COMMAND, "model": LLM}  # An agent has one of these two keys.
+KINDS = {"command": COMMAND, "model": LLM, "a2a": A2A}  # An agent has one of these keys.
+ANY_AGENT = COMMON | COMMAND | LLM | A2A
 
 _SECRET = re.compile(r"(?:^|_)(?:api_?key|token|secret|password)$", re.IGNORECASE)
 _OTHER_WORDS = {
@@ -97,7 +99,7 @@ def checked_agents(source: Source) -> dict[str, dict[str, Any]]:
     for name, value in team.items():
         if name.lower() not in TEAM and isinstance(value, dict) and KINDS.keys() & value.keys():
             raise source.mistake([name], "an agent's table begins with a line [agents.NAME]")
-        if name in COMMON | COMMAND | LLM:
+        if name in ANY_AGENT:
             raise source.mistake([name], "it is an agent's key; put it under a line [agents.NAME]")
     _check(source, [], team, TEAM)
     agents: dict[str, dict[str, Any]] = team.get("agents", {})
@@ -125,14 +127,15 @@ def _check_agent(source: Source, key: Key, table: object) -> None:
         raise source.mistake(key, "it must be a table; put an agent's keys under [agents.NAME]")
     kinds = [kind for kind in KINDS if kind in table]
     if len(kinds) != 1:
-        _check(source, key, table, COMMON | COMMAND | LLM)
-        problem = "it has both command and model; remove one"
-        missing = 'it needs command = ["program", ...] or model = "NAME"'
+        _check(source, key, table, ANY_AGENT)
+        problem = f"it has both {' and '.join(kinds[:2])}; remove one"
+        missing = 'it needs command = ["program", ...], model = "NAME" or a2a = "URL"'
         raise source.mistake(key, problem if kinds else missing)
     own = COMMON | KINDS[kinds[0]]
     for name in table:
         if name not in own and (other := [kind for kind in KINDS if name in KINDS[kind]]):
-            raise source.mistake([*key, name], f"it is for an agent with a {other[0]}; remove it")
+            owner = "an a2a URL" if other[0] == "a2a" else f"a {other[0]}"
+            raise source.mistake([*key, name], f"it is for an agent with {owner}; remove it")
     _check(source, key, table, own)
     _check(source, [*key, "budget"], table.get("budget", {}), BUDGET)
     _check(source, [*key, "allow"], table.get("allow", {}), ALLOW)
@@ -156,12 +159,13 @@ def _check_variable(source: Source, key: Key, name: str, value: object) -> None:
 
 
 def _check(source: Source, key: Key, table: Mapping[str, Any], known: Mapping[str, Kind]) -> None:
+    by_name = next((name for name in ("api_key_env", "token_env") if name in known), None)
     for name, value in table.items():
         if name in known:
             if not known[name].accepts(value):
                 raise source.mistake([*key, name], f"it must be {known[name].expected}")
-        elif "api_key_env" in known and _SECRET.search(name):
-            problem = 'keep secrets out of the file; export it, and write api_key_env = "VARIABLE"'
+        elif by_name and _SECRET.search(name):
+            problem = f'keep secrets out of the file; export it, and write {by_name} = "VARIABLE"'
             raise source.mistake([*key, name], problem)
         else:
             raise source.mistake([*key, name], f"there is no such key; {suggestion(name, known)}")

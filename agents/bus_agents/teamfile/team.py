@@ -42,6 +42,10 @@ def _agent(name: str, options: dict[str, Any], folder: Path) -> Agent:
         if argv and os.sep in argv[0]:
             argv = [_beside(folder, argv[0]), *argv[1:]]
         return command_agent(name, argv, **options)
+    if "a2a" in options:
+        from bus_agents.a2a import a2a_agent
+
+        return a2a_agent(name, options.pop("a2a"), **options)
     from bus_agents.llm import llm_agent
 
     _check_model_settings(options.get("model_settings", {}))

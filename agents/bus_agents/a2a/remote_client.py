@@ -1,0 +1,144 @@
+"""Single calls to an outside agent, through the SDK. Each raises only Outage or TaskFailed."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+
+import httpx
+from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
+from a2a.types import a2a_pb2 as a2a
+from a2a.utils.errors import InternalError, TaskNotCancelableError, TaskNotFoundError
+
+from bus import TaskFailed
+from bus_agents.a2a.remote_http import Endpoint, Outage, elsewhere
+from bus_agents.a2a.remote_parts import as_task, has_received
+
+log = logging.getLogger("bus")
+_BINDINGS = ["JSONRPC", "HTTP+JSON"]
+_PATIENCE = 60
+_HISTORY = 200
+_PAGES = 20
+
+
+class Remote:
+    def __init__(self, endpoint: Endpoint, http: httpx.AsyncClient) -> None:
+        self.endpoint = endpoint
+        self._http = http
+        self._met: tuple[a2a.AgentCard, Client] | None = None
+
+    async def card(self) -> a2a.AgentCard:
+        return (await self._meet())[0]
+
+    async def send(self, message: a2a.Message) -> a2a.Task:
+        _, client = await self._meet()
+        at_once = a2a.SendMessageConfiguration(return_immediately=True)
+        request = a2a.SendMessageRequest(message=message, configuration=at_once)
+        # No time limit: a server that answers only when it is done would be asked twice.
+        async with self._calling(repeatable=False, patience=None):
+            (reply,) = [reply async for reply in client.send_message(request)]
+        return reply.task if reply.HasField("task") else as_task(reply.message)
+
+    async def get(self, task_id: str) -> a2a.Task:
+        _, client = await self._meet()
+        async with self._calling():
+            return await client.get_task(a2a.GetTaskRequest(id=task_id, history_length=_HISTORY))
+
+    async def find(self, context_id: str, message_id: str) -> a2a.Task | None:
+        """The task that a message opened. Few servers drop a message that they have had before."""
+        _, client = await self._meet()
+        request = a2a.ListTasksRequest(context_id=context_id)
+        try:
+            for _page in range(_PAGES):
+                async with self._calling(repeatable=False):
+                    page = await client.list_tasks(request)
+                found = next((task for task in page.tasks if has_received(task, message_id)), None)
+                if found or not page.next_page_token:
+                    return found
+                request.page_token = page.next_page_token
+        except TaskFailed as error:
+            log.info("cannot look for message %s among the remote tasks: %r", message_id, error)
+        return None
+
+    async def cancel(self, task_id: str) -> None:
+        _, client = await self._meet()
+        async with self._calling(repeatable=False):
+            with contextlib.suppress(TaskNotCancelableError, TaskNotFoundError):  # It has ended.
+                await client.cancel_task(a2a.CancelTaskRequest(id=task_id))
+
+    async def statuses(self, task_id: str) -> AsyncGenerator[a2a.TaskStatus]:
+        """Ends at once where there is no streaming, and after a while where there is."""
+        card, _ = await self._meet()
+        if not card.capabilities.streaming:
+            return
+        client = self._factory(streaming=True).create(card)
+        events = client.subscribe(a2a.SubscribeToTaskRequest(id=task_id))
+        assert isinstance(events, AsyncGenerator)
+        async with contextlib.aclosing(events):
+            while True:
+                async with self._calling():
+                    event = await anext(events, None)
+                if event is None:
+                    return
+                if event.HasField("task"):
+                    yield event.task.status
+                elif event.HasField("status_update"):
+                    yield event.status_update.status
+
+    async def _meet(self) -> tuple[a2a.AgentCard, Client]:
+        if self._met is None:
+            url = self.endpoint.url
+            base, _, file = str(url).rpartition("/")
+            place = (base, file) if url.path.endswith(".json") else (str(url),)
+            async with self._calling():
+                card = await A2ACardResolver(self._http, *place).get_agent_card()
+                self._keep_our_interfaces(card)
+                self._met = card, self._factory(streaming=False).create(card)
+        return self._met
+
+    def _keep_our_interfaces(self, card: a2a.AgentCard) -> None:
+        spoken = [one for one in card.supported_interfaces if one.protocol_binding in _BINDINGS]
+        if not spoken:
+            why = f"the card of {self.endpoint.url} offers neither {' nor '.join(_BINDINGS)}"
+            raise self.endpoint.failure(why, "a2a_error")
+        ours = [one for one in spoken if self.endpoint.holds(one.url)]
+        if not ours:
+            raise elsewhere(self.endpoint, spoken[0].url)
+        kept = a2a.AgentCard(supported_interfaces=ours)
+        card.ClearField("supported_interfaces")
+        card.MergeFrom(kept)
+
+    def _factory(self, *, streaming: bool) -> ClientFactory:
+        config = ClientConfig(
+            streaming=streaming, httpx_client=self._http, supported_protocol_bindings=_BINDINGS
+        )
+        return ClientFactory(config)
+
+    @contextlib.asynccontextmanager
+    async def _calling(
+        self, *, repeatable: bool = True, patience: float | None = _PATIENCE
+    ) -> AsyncIterator[None]:
+        """No error keeps its cause, which may quote the token."""
+        endpoint = self.endpoint
+        try:
+            async with asyncio.timeout(patience):
+                yield
+        except TaskFailed:
+            raise
+        except TimeoutError:
+            raise Outage(f"no answer in {patience} s") from None
+        except TaskNotFoundError:
+            why = f"{endpoint.url} no longer knows the task; to run it anew, use bus retry"
+            raise endpoint.failure(why, "a2a_lost") from None
+        except Exception as error:  # Bad JSON raises errors of many kinds in the SDK.
+            words = endpoint.scrubbed(str(error)).partition("\n")[0][:500]
+            if isinstance(error, Outage) or (repeatable and _is_servers_own(error)):
+                raise Outage(words) from None
+            why = f"{endpoint.url}: {type(error).__name__}: {words}"
+            raise endpoint.failure(why, "a2a_error") from None
+
+
+def _is_servers_own(error: Exception) -> bool:
+    cause = error.__cause__
+    is_5xx = isinstance(cause, httpx.HTTPStatusError) and cause.response.is_server_error
+    return is_5xx or isinstance(error, InternalError)

@@ -1,0 +1,218 @@
+"""One bus task, carried out by an outside agent. Each exchange with it is a recorded step."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+from uuid import UUID, uuid5
+
+from a2a.types import a2a_pb2 as a2a
+
+from bus import Agent, Refused, Task, TaskFailed
+from bus.payloads import Output
+from bus_agents.a2a import remote_parts as parts
+from bus_agents.a2a.remote_http import Outage
+from bus_agents.a2a.remote_parts import State
+from bus_agents.a2a.remote_upkeep import Ticket, Upkeep
+
+log = logging.getLogger("bus")
+T = TypeVar("T")
+_NAMESPACE = UUID("5d0c7f0e-3b0a-4a55-9a53-0e6f4c1d2a2a")
+_MOST_REPORTS = 100_000
+_LAST_WAIT = 10
+
+
+class Errand:
+    def __init__(self, task: Task, agent: Agent, upkeep: Upkeep) -> None:
+        self._task = task
+        self._agent = agent
+        self._upkeep = upkeep
+        self._remote = upkeep.remote
+        self._endpoint = upkeep.remote.endpoint
+        # Two callers may give their conversations one name.
+        context_id = _derived(task.team, task.agent, task.caller, task.conversation)
+        self._ticket = Ticket(context_id, self._message_id(0), task.deadline.timestamp())
+        self._latest = a2a.Task()
+        self._reported: set[int] = set()
+
+    async def begin(self) -> None:
+        """Up to the first question or the end. Raises Refused if the outside agent rejects it."""
+        task = self._task
+        message = a2a.Message(
+            message_id=self._ticket.message_id,
+            context_id=self._ticket.context_id,
+            role=a2a.Role.ROLE_USER,
+            parts=parts.parts_of(task.text, task.data, task.artifacts),
+        )
+        with self._attending():
+            await self._step("send", lambda: self._open(message))
+            self._ticket = self._ticket._replace(remote_id=self._latest.id)
+            await self._wait(0, None)
+        if self._latest.status.state == State.TASK_STATE_REJECTED:
+            raise Refused(self._said("rejected the task"), code="a2a_rejected")
+
+    async def finish(self) -> Output:
+        with self._attending():
+            turn = 0
+            while self._latest.status.state == State.TASK_STATE_INPUT_REQUIRED:
+                turn += 1
+                await self._converse(turn)
+            state = self._latest.status.state
+            if state == State.TASK_STATE_AUTH_REQUIRED:
+                why = self._said("wants a sign-in, which the bus cannot give")
+                raise TaskFailed(why, code="a2a_auth")
+        if state != State.TASK_STATE_COMPLETED:
+            word = State.Name(state).removeprefix("TASK_STATE_").lower()
+            raise TaskFailed(self._said(f"ended the task as {word}"), code=f"a2a_{word}")
+        return parts.output_of(self._latest)
+
+    async def _converse(self, turn: int) -> None:
+        asking = self._latest
+        question = self._words(asking.status.message) or "The outside agent needs more input."
+        answer = await self._task.prompt(question, key=f"question {turn}")
+        message = a2a.Message(
+            message_id=self._message_id(turn),
+            task_id=asking.id,
+            context_id=asking.context_id,
+            role=a2a.Role.ROLE_USER,
+            parts=parts.parts_of(answer),
+        )
+
+        async def answer_once() -> a2a.Task:
+            now = await self._remote.get(asking.id)
+            moved_on = parts.question_in(now.status) != parts.question_in(asking.status)
+            if moved_on or parts.has_received(now, message.message_id):
+                return now
+            return await self._remote.send(message)
+
+        await self._step(f"answer {turn}", lambda: self._riding_out(answer_once))
+        await self._wait(turn, asking.status)
+
+    async def _open(self, message: a2a.Message) -> a2a.Task:
+        upkeep, task_id, ticket = self._upkeep, self._task.id, self._ticket
+
+        async def send() -> a2a.Task:
+            with upkeep.attending(task_id):
+                opened = await self._remote.send(message)
+                await upkeep.file(task_id, ticket._replace(remote_id=opened.id))
+                return opened
+
+        async def open_once() -> a2a.Task:
+            await self._remote.card()
+            if before := await upkeep.file(task_id, ticket):  # The message may have arrived.
+                if before.remote_id:
+                    return await self._remote.get(before.remote_id)
+                if found := await self._remote.find(ticket.context_id, ticket.message_id):
+                    await upkeep.file(task_id, ticket._replace(remote_id=found.id))
+                    return await self._remote.get(found.id)
+            return await _outliving(send())
+
+        return await self._riding_out(open_once)
+
+    async def _wait(self, turn: int, answered: a2a.TaskStatus | None) -> None:
+        # What a server says to a message may be partial, so the task is always fetched.
+        if remote_id := self._latest.id:
+            await self._step(f"wait {turn}", lambda: self._follow(remote_id, answered))
+        if parts.has_ended(self._latest.status):
+            await self._upkeep.file(self._task.id, None)
+
+    async def _follow(self, remote_id: str, answered: a2a.TaskStatus | None) -> a2a.Task:
+        """A stream only brings news sooner: whatever happens to it, the task itself is read."""
+        pauses = _pauses(2)
+        while True:
+            now = await self._riding_out(lambda: self._remote.get(remote_id))
+            if parts.question_in(now.status) is None:
+                answered = None
+            for message in parts.since_our_last(now):
+                await self._report(message)
+            if parts.needs_us(now.status, answered):
+                return now
+            await self._listen(now, answered)
+            await asyncio.sleep(next(pauses))
+
+    async def _listen(self, now: a2a.Task, answered: a2a.TaskStatus | None) -> None:
+        if parts.question_in(now.status) is None:
+            await self._report(now.status.message)
+        try:
+            async with contextlib.aclosing(self._remote.statuses(now.id)) as statuses:
+                async for status in statuses:
+                    if parts.needs_us(status, answered):
+                        return
+                    if parts.question_in(status) is None:
+                        await self._report(status.message)
+        except (Outage, TaskFailed) as error:
+            log.debug("the stream of remote task %r ended: %r", now.id, error)
+
+    async def _report(self, message: a2a.Message) -> None:
+        words = self._words(message)
+        mark = hash((message.message_id, words))
+        if words and mark not in self._reported and len(self._reported) < _MOST_REPORTS:
+            self._reported.add(mark)
+            await self._task.progress(words)
+
+    async def _riding_out(self, call: Callable[[], Awaitable[T]]) -> T:
+        """The task's deadline is what ends this."""
+        pauses, told = _pauses(_LAST_WAIT), False
+        while True:
+            try:
+                return await call()
+            except Outage as outage:
+                if not told:
+                    news = f"{self._endpoint.url} is unreachable ({outage}); trying again"
+                    log.warning("task %s: %r", self._task.id, news)
+                    await self._task.progress(news)
+                told = True
+            await asyncio.sleep(next(pauses))
+
+    async def _step(self, name: str, call: Callable[[], Awaitable[a2a.Task]]) -> None:
+        # The task's id is an argument so that the retry of a failed task inherits no step.
+        async def run(task_id: str) -> dict[str, Any]:
+            return parts.essence(await call())
+
+        self._latest = parts.restored(await self._task.step(name, run, self._task.id))
+
+    @contextlib.contextmanager
+    def _attending(self) -> Iterator[None]:
+        with self._upkeep.attending(self._task.id):
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(error, Exception) or self._agent.ready:
+                    self._upkeep.dropped(self._task.id, self._ticket)
+                raise
+
+    def _message_id(self, turn: int) -> str:
+        return _derived(self._task.team, self._task.caller, self._task.id, str(turn))
+
+    def _words(self, message: a2a.Message) -> str:
+        return self._endpoint.scrubbed(parts.words_of(message))
+
+    def _said(self, what: str) -> str:
+        words = self._words(self._latest.status.message)
+        return f"{self._endpoint.url} {what}" + (f": {words}" if words else "")
+
+
+async def _outliving(work: Awaitable[T]) -> T:
+    """If the handler is interrupted, it goes on a little: the id is needed to cancel or resume."""
+    running = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        try:
+            await asyncio.wait_for(running, _LAST_WAIT)
+        except (Outage, TaskFailed, TimeoutError) as error:
+            log.debug("an interrupted message got no answer: %r", error)
+        raise
+
+
+def _pauses(longest: float) -> Iterator[float]:
+    pause = 0.05
+    while True:
+        yield pause
+        pause = min(longest, pause * 1.5)
+
+
+def _derived(*names: str) -> str:
+    return str(uuid5(_NAMESPACE, json.dumps(names)))

@@ -1,0 +1,150 @@
+"""HTTP to an outside agent: one origin, one token, and no response without a bound."""
+
+import os
+import re
+from collections.abc import AsyncIterator
+
+import httpx
+
+from bus import SetupError, TaskFailed
+
+MAX_RESPONSE = 16 * 1024 * 1024
+_COMES_BACK = {408, 429, 502, 503, 504}
+
+
+class Outage(Exception):
+    """The same request may work later."""
+
+
+class Endpoint:
+    """The URL that the user named, and the token that is for its origin alone."""
+
+    def __init__(self, url: str, token_env: str | None) -> None:
+        self.url = _checked_url(url)
+        self._token = None if token_env is None else _token_in(token_env)
+
+    def holds(self, url: str | httpx.URL) -> bool:
+        try:
+            other = httpx.URL(url)
+        except httpx.InvalidURL:
+            return False
+        return _origin(other) == _origin(self.url)
+
+    def scrubbed(self, text: str) -> str:
+        """A server may quote the request's headers in what it says."""
+        return text.replace(self._token, "***") if self._token else text
+
+    def failure(self, text: str, code: str) -> TaskFailed:
+        return TaskFailed(self.scrubbed(text)[:2000], code=code)
+
+    def client(self) -> httpx.AsyncClient:
+        # A small compressed body can be of any size once it is unpacked.
+        headers = {"Accept-Encoding": "identity"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        return httpx.AsyncClient(
+            transport=_Guard(self),
+            headers=headers,
+            timeout=httpx.Timeout(None, connect=10),  # Each call sets its own limit.
+            follow_redirects=True,
+            max_redirects=3,
+        )
+
+
+class _Guard(httpx.AsyncHTTPTransport):
+    """Every request passes here, redirected ones too. The SDK lets these errors through."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        # Each open task may hold a stream, and a cancel must not wait behind those.
+        super().__init__(limits=httpx.Limits(max_connections=None, max_keepalive_connections=16))
+        self._endpoint = endpoint
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        endpoint = self._endpoint
+        if not endpoint.holds(request.url):
+            raise elsewhere(endpoint, str(request.url))
+        try:
+            response = await super().handle_async_request(request)
+        except httpx.TransportError as error:
+            raise _outage(error) from None
+        if fault := _fault_in(response, endpoint):
+            await response.aclose()
+            raise fault
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        response.stream = _Bounded(response.stream, endpoint)
+        return response
+
+
+class _Bounded(httpx.AsyncByteStream):
+    def __init__(self, stream: httpx.AsyncByteStream, endpoint: Endpoint) -> None:
+        self._stream = stream
+        self._endpoint = endpoint
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        try:
+            async for chunk in self._stream:
+                if (size := size + len(chunk)) > MAX_RESPONSE:
+                    why = f"{self._endpoint.url} sent over {MAX_RESPONSE >> 20} MiB; ask for less"
+                    raise self._endpoint.failure(why, "too_large")
+                yield chunk
+        except httpx.TransportError as error:
+            raise _outage(error) from None
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def elsewhere(endpoint: Endpoint, named: str) -> TaskFailed:
+    shown = endpoint.scrubbed(named)[:200]
+    why = (
+        f"{endpoint.url} points to another origin, {shown!r}; if you trust that, use it as the URL"
+    )
+    return endpoint.failure(why, "a2a_origin")
+
+
+def _fault_in(response: httpx.Response, endpoint: Endpoint) -> Exception | None:
+    status = response.status_code
+    if status in _COMES_BACK:
+        return Outage(f"HTTP {status}")
+    if status in (401, 403):
+        why = f"{endpoint.url} answered HTTP {status}; name a variable with its token in token_env"
+        return endpoint.failure(why, "a2a_auth")
+    if response.headers.get("content-encoding", "identity").lower() != "identity":
+        why = f"{endpoint.url} compresses its answers unasked; make it heed Accept-Encoding"
+        return endpoint.failure(why, "a2a_error")
+    return None
+
+
+def _outage(error: httpx.TransportError) -> Outage:
+    return Outage(str(error) or type(error).__name__)
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port
+
+
+def _checked_url(text: str) -> httpx.URL:
+    """No error shows the URL, which may hold a secret."""
+    try:
+        url = httpx.URL(text.strip())
+        valid = url.scheme in ("http", "https") and url.host and 0 < (url.port or 1) < 65_536
+    except (httpx.InvalidURL, AttributeError, ValueError):
+        valid = False
+    if not valid or re.search(r"\s", text.strip()):
+        raise SetupError('a2a takes an http or https URL, as in "https://agent.example.com"')
+    if url.userinfo or url.query or url.fragment:
+        raise SetupError("a2a takes a URL with no login, ? or #; give a secret with token_env")
+    return url
+
+
+def _token_in(variable: str) -> str:
+    if not (isinstance(variable, str) and re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable)):
+        raise SetupError('token_env takes the name of a variable, as in "MY_TOKEN", not its value')
+    token = os.environ.get(variable, "").strip()
+    if not token:
+        raise SetupError(f"token_env needs the variable {variable}, which is not set; export it")
+    if not re.fullmatch(r"[!-~]+", token):
+        fix = 'set it to the token alone, with no "Bearer"'
+        raise SetupError(f"token_env: {variable} has a space or a character outside ASCII; {fix}")
+    return token

@@ -1,0 +1,140 @@
+"""A bus task as an A2A message, and an A2A task as a bus result. No I/O."""
+
+import base64
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from a2a.types import a2a_pb2 as a2a
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
+
+from bus import Refused
+from bus.payloads import Artifact, CustomKind, Output
+
+State = a2a.TaskState
+_EXACT = 2**53  # A2A's numbers are doubles.
+_MOST_TEXT = 20_000  # That of a question.
+_ENDED = {
+    State.TASK_STATE_COMPLETED,
+    State.TASK_STATE_FAILED,
+    State.TASK_STATE_CANCELED,
+    State.TASK_STATE_REJECTED,
+}
+
+
+def parts_of(text: str, data: Any = None, artifacts: Iterable[Artifact] = ()) -> list[a2a.Part]:
+    parts = [a2a.Part(text=text)] if text else []
+    if data is not None:
+        parts.append(_data_part(data))
+    for artifact in artifacts:
+        content = artifact.content
+        part = a2a.Part(text=content) if isinstance(content, str) else _data_part(content)
+        part.filename = artifact.path or ""
+        parts.append(part)
+    return parts or [a2a.Part(text="")]
+
+
+def words_of(message: a2a.Message) -> str:
+    return "\n".join(part.text for part in message.parts if part.text)[:_MOST_TEXT]
+
+
+def has_ended(status: a2a.TaskStatus) -> bool:
+    return status.state in _ENDED
+
+
+def question_in(status: a2a.TaskStatus) -> str | None:
+    """What tells this question from the task's others, if it is asking one."""
+    if status.state != State.TASK_STATE_INPUT_REQUIRED:
+        return None
+    return f"{status.message.message_id} {words_of(status.message)}"
+
+
+def needs_us(status: a2a.TaskStatus, answered: a2a.TaskStatus | None) -> bool:
+    """A server goes on showing `input-required` until its agent has taken the answer up."""
+    if question_in(status) is None:
+        return has_ended(status) or status.state == State.TASK_STATE_AUTH_REQUIRED
+    if answered is None:
+        return True
+    if status.HasField("message"):
+        return question_in(status) != question_in(answered)
+    return bool(status.timestamp != answered.timestamp)
+
+
+def since_our_last(task: a2a.Task) -> list[a2a.Message]:
+    ours = [n for n, message in enumerate(task.history) if message.role == a2a.Role.ROLE_USER]
+    return list(task.history)[ours[-1] + 1 if ours else 0 :]
+
+
+def has_received(task: a2a.Task, message_id: str) -> bool:
+    return any(message.message_id == message_id for message in task.history)
+
+
+def as_task(reply: a2a.Message) -> a2a.Task:
+    """An agent may answer with a message, and open no task."""
+    return a2a.Task(status=a2a.TaskStatus(state=State.TASK_STATE_COMPLETED, message=reply))
+
+
+def essence(task: a2a.Task) -> dict[str, Any]:
+    """As JSON, all that a replay needs of it."""
+    kept = a2a.Task(id=task.id, context_id=task.context_id, status=task.status)
+    if task.status.state == State.TASK_STATE_COMPLETED:
+        kept.artifacts.extend(task.artifacts)
+        if not (task.artifacts or task.status.message.parts) and (said := since_our_last(task)):
+            kept.status.message.CopyFrom(said[-1])
+    return dict(MessageToDict(kept))
+
+
+def restored(recorded: dict[str, Any]) -> a2a.Task:
+    return ParseDict(recorded, a2a.Task())
+
+
+def output_of(task: a2a.Task) -> Output:
+    """The value is the artifacts' text, or else their one piece of data, or else its last words."""
+    last_words = a2a.Artifact(name="message", parts=task.status.message.parts)
+    pieces = [piece for artifact in task.artifacts or [last_words] for piece in _pieces(artifact)]
+    texts = [str(piece.content) for kind, piece in pieces if kind == "text"]
+    data = [piece.content for kind, piece in pieces if kind == "data"]
+    value: Any = "\n\n".join(texts) or words_of(task.status.message)
+    if len(data) == 1 and not texts:
+        value = data[0]
+    # A lone text is the value already, and twice it might not fit in a message.
+    lone = len(pieces) == len(texts) == 1 and pieces[0][1].path is None
+    return Output.new(value, artifacts=[] if lone else [piece for _, piece in pieces])
+
+
+def _pieces(artifact: a2a.Artifact) -> Iterator[tuple[str, Artifact]]:
+    kind = CustomKind(name=artifact.name or artifact.artifact_id)
+    chunks: dict[str, list[str]] = {}  # Streamed text comes as many parts.
+    for part in artifact.parts:
+        if part.HasField("text"):
+            chunks.setdefault(part.filename, []).append(part.text)
+    for filename, texts in chunks.items():
+        yield "text", Artifact.new(kind, "".join(texts), path=filename or None)
+    for part in artifact.parts:
+        path, about = part.filename or None, {"media_type": part.media_type}
+        if part.HasField("data"):
+            yield "data", Artifact.new(kind, _whole(MessageToDict(part.data)), path=path)
+        elif part.HasField("url"):
+            yield "file", Artifact.new(kind, {"url": part.url} | about, path=path)
+        elif part.HasField("raw"):
+            content = {"base64": base64.b64encode(part.raw).decode()} | about
+            yield "file", Artifact.new(kind, content, path=path)
+
+
+def _data_part(value: Any) -> a2a.Part:
+    try:
+        part = ParseDict({"data": value}, a2a.Part(), max_recursion_depth=64)
+    except (ParseError, OverflowError):
+        raise Refused("A2A cannot carry data nested this deep", code="invalid_data") from None
+    if MessageToDict(part.data) != value:
+        why = "A2A would round a whole number in this data; send those above 2**53 as text"
+        raise Refused(why, code="invalid_data")
+    return part
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole(item) for item in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT
+    return int(value) if is_whole else value

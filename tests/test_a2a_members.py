@@ -1,0 +1,289 @@
+"""An outside A2A agent as a member of a team, against the SDK's own server."""
+
+import asyncio
+import logging
+import traceback
+
+import pytest
+from starlette.responses import JSONResponse, RedirectResponse, Response
+
+from bus import DeadlineExceeded, Refused, SetupError, TaskCanceled, TaskFailed, connect
+from bus.payloads import Artifact, CustomKind
+from bus_agents.a2a import a2a_agent, remote, remote_upkeep
+from bus_agents.teamfile import load_team
+from outside_agent import outside_agent
+from support import eventually, first_report, reaches
+
+TOKEN = "s3cret-t0ken"
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    monkeypatch.setenv("OUTSIDE_TOKEN", TOKEN)
+    monkeypatch.setattr(remote_upkeep, "EVERY", 0.2)
+    monkeypatch.setattr(remote, "_CARD_EVERY", 0.05)
+
+
+@pytest.fixture
+async def outside():
+    async with outside_agent() as served:
+        yield served
+
+
+def bridge(outside, **options):
+    return connect(agents=[a2a_agent("far", outside.url, token_env="OUTSIDE_TOKEN")], **options)
+
+
+async def question(handle):
+    return (await reaches(handle, lambda status: status.prompts)).prompts[0]
+
+
+def losing_one_reply(outside, method):
+    """The server acts on the request, and a proxy says 502."""
+
+    async def app(scope, receive, send):
+        request = await receive()
+
+        async def again():
+            return request
+
+        async def nowhere(_):
+            pass
+
+        if method not in request.get("body", b""):
+            return await outside.app(scope, again, send)
+        outside.instead = None
+        await outside.app(scope, again, nowhere)
+        return await Response(status_code=502)(scope, again, send)
+
+    return app
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [{}, {"streaming": False}, {"binding": "HTTP+JSON"}, {"version": "0.3"}],
+    ids=["streaming", "polling", "rest", "0.3"],
+)
+async def test_questions_progress_and_cancel_cross(memory, kind):
+    async with outside_agent(**kind) as outside, bridge(outside) as bus:
+        handle = await bus.delegate("skill:obey", "ask")
+        first = await question(handle)
+        assert first.question == "because ask"
+        await handle.answer(first.id, "ask")
+        second = await question(handle)
+        await handle.answer(second.id, "slow")
+        await first_report(handle)
+        outside.go.set()
+        assert await handle.result() == "did slow"
+        assert [u.text async for u in handle.updates() if u.text] == ["one", "two", "three"]
+        assert outside.texts == ["ask", "ask", "slow"]
+        assert outside.canceled == []
+
+        outside.go.clear()
+        handle = await bus.delegate("far", "slow")
+        await first_report(handle)
+        await handle.cancel()
+        with pytest.raises(TaskCanceled):
+            await handle.result()
+        assert await eventually(lambda: outside.canceled) == [outside.received[-1].task_id]
+        assert set(outside.tokens) == {f"Bearer {TOKEN}"}
+
+
+async def test_data_artifacts_and_plain_replies(memory, outside):
+    async with bridge(outside) as bus:
+        assert await bus.ask("far", "chat") == "no task needed"
+        value = await bus.ask("far", "mirror", data={"n": 2, "x": [0.5, None]})
+        assert value == {"n": 2, "x": [0.5, None]}
+        assert type(value["n"]) is int
+        note = Artifact.new(CustomKind(name="note"), "hello", path="a.txt")
+        status = await (await bus.delegate("far", "mirror", artifacts=[note])).wait(30)
+        assert [(a.path, a.content) for a in status.output.artifacts] == [("a.txt", "hello")]
+        with pytest.raises(Refused, match="as text"):
+            await bus.ask("far", "mirror", data=2**53 + 1)
+
+        fetched = []
+
+        async def watching(scope, receive, send):
+            fetched.append(scope["path"])
+            await outside.app(scope, receive, send)
+
+        outside.instead = watching
+        status = await (await bus.delegate("far", "files")).wait(30)
+        assert [a.content for a in status.output.artifacts] == [
+            "did files",
+            {"url": f"{outside.url}/file", "media_type": ""},
+            {"base64": "AAE=", "media_type": ""},
+        ]
+        assert set(fetched) == {"/"}
+
+
+async def test_bad_endings(memory, outside):
+    async with bridge(outside) as bus:
+        for text, kind, code in [
+            ("fail", TaskFailed, "a2a_failed"),
+            ("quit", TaskFailed, "a2a_canceled"),
+            ("reject", Refused, "a2a_rejected"),
+            ("login", TaskFailed, "a2a_auth"),
+        ]:
+            with pytest.raises(kind, match=f"because {text}") as caught:
+                await bus.ask("far", text)
+            assert caught.value.code == code
+        assert await eventually(lambda: outside.canceled) == [outside.received[-1].task_id]
+
+
+async def test_a_conversation_is_a_context_of_its_caller(memory, outside):
+    async with bridge(outside) as bus, connect(name="other") as other:
+        for caller, conversation in [(bus, "a"), (bus, "a"), (bus, "b"), (other, "a")]:
+            await caller.ask("far", "x", conversation=conversation)
+    contexts = [message.context_id for message in outside.received]
+    assert contexts[0] == contexts[1]
+    assert len(set(contexts)) == 3
+
+
+async def test_a_deadline_cancels_the_remote_task(memory, outside):
+    async with bridge(outside) as bus:
+        with pytest.raises(DeadlineExceeded):
+            await bus.ask("far", "slow", deadline=2)
+        assert await eventually(lambda: outside.canceled) == [outside.received[0].task_id]
+
+
+async def test_a_shutdown_cancels_nothing_and_a_cancel_meanwhile_does(memory, outside, tmp_path):
+    async with connect(name="api") as bus:
+        async with bridge(outside, ledger=str(tmp_path)):
+            kept, asking = await bus.delegate("far", "slow"), await bus.delegate("far", "ask")
+            await first_report(kept)
+            await question(asking)
+        assert outside.canceled == []
+        await asking.cancel()
+        async with bridge(outside, ledger=str(tmp_path)):
+            asker = outside.received[outside.texts.index("ask")]
+            await eventually(lambda: outside.canceled)
+            outside.go.set()
+            assert await kept.result() == "did slow"
+    assert outside.canceled == [asker.task_id]
+    assert sorted(outside.texts) == ["ask", "slow"]
+
+
+async def test_a_cancel_before_the_remote_id_is_known(memory, outside):
+    arrived, proceed = asyncio.Event(), asyncio.Event()
+
+    async def late(scope, receive, send):
+        arrived.set()
+        await proceed.wait()
+        await outside.app(scope, receive, send)
+
+    async with bridge(outside) as bus:
+        outside.instead = late
+        handle = await bus.delegate("far", "slow")
+        await arrived.wait()
+        await handle.cancel()
+        await reaches(handle, lambda status: status.done)
+        proceed.set()
+        assert await eventually(lambda: outside.canceled) == [outside.received[0].task_id]
+
+
+async def test_a_lost_reply_repeats_neither_task_nor_answer(memory, outside):
+    async with bridge(outside) as bus:
+        outside.instead = losing_one_reply(outside, b"SendMessage")
+        handle = await bus.delegate("far", "ask")
+        prompt = await question(handle)
+        assert outside.instead is None
+        outside.instead = losing_one_reply(outside, b"SendMessage")
+        await handle.answer(prompt.id, "this")
+        assert await handle.result() == "did this"
+        assert (outside.texts, outside.instead) == (["ask", "this"], None)
+
+
+async def test_down_at_the_start_and_again_later(memory, outside, monkeypatch):
+    monkeypatch.setenv("BUS_TUNING", "drain=0.2,heartbeat=0.3")
+    outside.instead = Response(status_code=503)
+    agents = [a2a_agent("far", outside.url), a2a_agent("own", outside.url, skills=["mine"])]
+    async with connect(agents=agents) as bus:
+        handle = await bus.delegate("far", "ask")
+        assert "unreachable (HTTP 503)" in await first_report(handle)
+        outside.instead = None
+        prompt = await question(handle)
+
+        async def described():
+            cards = [(one.description, tuple(one.skills)) for one in await bus.directory()]
+            return cards == [("Does as it is told", ("obey",)), ("Does as it is told", ("mine",))]
+
+        await eventually(described)
+        outside.instead, seen = Response(status_code=500), len(outside.tokens)
+        await handle.answer(prompt.id, "this")
+        await eventually(lambda: len(outside.tokens) > seen + 1)
+        outside.instead = None
+        assert await handle.result() == "did this"
+
+
+@pytest.mark.parametrize("way", ["card", "redirect"])
+async def test_nothing_goes_to_another_origin(memory, outside, way):
+    async with outside_agent() as other:
+        if way == "card":
+            interface = {"url": other.url, "protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
+            outside.instead = JSONResponse({"name": "x", "supportedInterfaces": [interface]})
+        async with bridge(outside) as bus:
+            outside.instead = outside.instead or RedirectResponse(other.url)
+            with pytest.raises(TaskFailed, match="another origin") as caught:
+                await bus.ask("far", "x")
+        assert (caught.value.code, other.tokens) == ("a2a_origin", [])
+
+
+async def test_bad_answers_fail_the_task_and_show_no_token(memory, outside, caplog):
+    caplog.set_level(logging.DEBUG)
+    quoting = {"jsonrpc": "2.0", "id": 1, "error": {"code": -32602, "message": f"bad {TOKEN}"}}
+    async with bridge(outside) as bus:
+        for outside.instead, code in [
+            (Response(TOKEN, status_code=401), "a2a_auth"),
+            (JSONResponse(quoting), "a2a_error"),
+            (Response("<html>"), "a2a_error"),
+            (JSONResponse({"result": {}}), "a2a_error"),
+            (Response(b"x", headers={"content-encoding": "gzip"}), "a2a_error"),
+            (Response(b" " * (17 << 20)), "too_large"),
+        ]:
+            with pytest.raises(TaskFailed) as caught:
+                await bus.ask("far", "x")
+            assert caught.value.code == code
+            assert TOKEN not in "".join(traceback.format_exception(caught.value))
+    assert "bad ***" in caplog.text
+    assert TOKEN not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        ('a2a = "agent.example.com"', "line 2: agents.far.a2a: a2a takes an http or https URL"),
+        ('a2a = "http://127.0.0.1:99999"', "line 2: .* http or https URL"),
+        (f'a2a = "http://me:{TOKEN}@127.0.0.1"', "line 2: .* no login"),
+        (f'a2a = "http://127.0.0.1"\ntoken = "{TOKEN}"', "line 3: .* write token_env"),
+        (f'a2a = "http://127.0.0.1"\ntoken_env = "{TOKEN}"', "line 3: .* not its value"),
+        ('a2a = "http://127.0.0.1"\ntoken_env = "UNSET_ONE"', "line 3: .* export it"),
+        ('a2a = "http://127.0.0.1"\nmodel = "x"', "both model and a2a"),
+        ('command = ["cat"]\ntoken_env = "X"', "for an agent with an a2a URL"),
+    ],
+)
+def test_mistakes_in_a_team_file(tmp_path, lines, problem):
+    (tmp_path / "team.toml").write_text(f"[agents.far]\n{lines}")
+    with pytest.raises(SetupError, match=problem) as caught:
+        load_team(tmp_path / "team.toml")
+    assert TOKEN not in str(caught.value)
+
+
+async def test_a_killed_bridge_resumes_the_same_remote_task(rabbitmq, outside, spawn, tmp_path):
+    file = tmp_path / "team.toml"
+    file.write_text(f'[agents.far]\na2a = "{outside.url}"\ntoken_env = "OUTSIDE_TOKEN"')
+    first = await spawn("-m", "bus", "run", file).says("ready")
+    async with connect(name="api") as bus:
+        handle, doomed = await bus.delegate("far", "ask"), await bus.delegate("far", "slow")
+        await handle.answer((await question(handle)).id, "slow")
+        await first_report(handle)
+        await first_report(doomed)
+        first.kill()
+        await doomed.cancel()
+        spawn("-m", "bus", "run", file)
+        await eventually(lambda: outside.canceled, within=60)
+        outside.go.set()
+        assert await handle.result() == "did slow"
+        assert [u.text async for u in handle.updates() if u.text] == ["one", "two", "three"]
+    assert sorted(outside.texts) == ["ask", "slow", "slow"]
+    assert len(outside.canceled) == 1
