@@ -1,8 +1,11 @@
 """An agent that acts out the A2A conformance kit's scenarios, which go by the message's id."""
 
+from base64 import b64encode
+
 from bus import Agent, Refused, Task
 from bus.payloads import Artifact, CustomKind, Output
 
+TEXT = b64encode(b"Generated file content").decode()
 actor = Agent("actor", skills=["scenarios"], description="Acts out test scenarios")
 
 
@@ -17,7 +20,7 @@ def file(**content):
 RESULTS = {
     "tck-artifact-text": "Generated text content",
     "tck-artifact-file-url": file(url="http://127.0.0.1/output.txt"),
-    "tck-artifact-file": file(text="Generated file content"),
+    "tck-artifact-file": file(base64=TEXT),
     "tck-artifact-data": {"key": "value", "count": 42},
     "tck-message-response": holding("message", "Direct message response"),
     "tck-stream-001": "Stream hello from TCK",
@@ -25,7 +28,7 @@ RESULTS = {
     "tck-stream-003": "Stream task lifecycle",
     "tck-stream-ordering-001": "Ordered output",
     "tck-stream-artifact-text": "Streamed text content",
-    "tck-stream-artifact-file": file(text="Streamed file content"),
+    "tck-stream-artifact-file": file(base64=TEXT),
 }
 
 

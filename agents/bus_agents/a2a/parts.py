@@ -1,6 +1,7 @@
 """A2A parts as a task's text, data and artifacts, and its output as A2A artifacts."""
 
 import base64
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ def content_of(message: types.Message) -> Content:
         match part.WhichOneof("content"):
             case "text" if not part.filename:
                 texts.append(part.text)
-            case "data":
+            case "data" if not part.filename:
                 values.append(_with_integers(MessageToDict(part.data)))
             case None:
                 raise InvalidParamsError("each part needs one of text, data, raw and url")
@@ -80,18 +81,21 @@ def part_for(value: Any) -> types.Part:
 
 def _file_of(part: types.Part) -> Artifact:
     """A URL is passed on, never fetched."""
-    content = {"media_type": part.media_type} if part.media_type else {}
-    if part.HasField("raw"):
-        content["base64"] = base64.b64encode(part.raw).decode()
-    elif part.HasField("url"):
-        content["url"] = part.url
-    else:
-        content["text"] = part.text
+    content: Any
+    match part.WhichOneof("content"):
+        case "raw":
+            content = {"media_type": part.media_type, "base64": base64.b64encode(part.raw).decode()}
+        case "url":
+            content = {"media_type": part.media_type, "url": part.url}
+        case "data":
+            content = _with_integers(MessageToDict(part.data))
+        case _:
+            content = part.text
     return Artifact.new(FILE, content, path=part.filename or None)
 
 
 def _part_of(artifact: Artifact) -> types.Part:
-    part = _file_part(artifact.content) if artifact.kind == FILE else None
+    part = _file_part(artifact.content)
     if part is None:
         part = part_for(artifact.content)
     part.filename = artifact.path or ""
@@ -101,19 +105,12 @@ def _part_of(artifact: Artifact) -> types.Part:
 def _file_part(content: Any) -> types.Part | None:
     """None if it is not in the form of a file: then it travels as the JSON that it is."""
     match content:
-        case {"base64": str(encoded)}:
-            try:
-                part = types.Part(raw=base64.b64decode(encoded, validate=True))
-            except ValueError:
-                return None
-        case {"url": str(url)}:
-            part = types.Part(url=url)
-        case {"text": str(text)}:
-            part = types.Part(raw=text.encode())
-        case _:
-            return None
-    part.media_type = str(content.get("media_type") or "")
-    return part
+        case {"media_type": str(kind), "url": str(url), **more} if not more:
+            return types.Part(url=url, media_type=kind)
+        case {"media_type": str(kind), "base64": str(encoded), **more} if not more:
+            with contextlib.suppress(ValueError):
+                return types.Part(raw=base64.b64decode(encoded, validate=True), media_type=kind)
+    return None
 
 
 def _with_integers(value: Any) -> Any:

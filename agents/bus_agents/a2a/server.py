@@ -6,12 +6,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers import build_error_response
 from a2a.server.routes import (
     DefaultServerCallContextBuilder,
     create_agent_card_routes,
     create_jsonrpc_routes,
 )
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
+from a2a.utils.errors import ContentTypeNotSupportedError
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -66,6 +68,10 @@ def _app(agent: str, connection_for: Callable[[Scope], Bus], *, needs_token: boo
 
     async def call(request: Request) -> Response:
         """A send may wait for days, so the wait ends when its client leaves. The task runs on."""
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if not media_type.endswith(("/json", "+json")):
+            wrong = ContentTypeNotSupportedError("send `Content-Type: application/json`")
+            return JSONResponse(build_error_response(None, wrong))
         await request.body()
         answering = asyncio.ensure_future(rpc.endpoint(request))
         leaving = asyncio.ensure_future(request.receive())

@@ -53,6 +53,7 @@ def task_of(status: Status, history: Sequence[types.Message] = ()) -> types.Task
         status=status_of(status),
         artifacts=artifacts_of(status),
         history=history,
+        metadata={"unread": status.unread} if status.unread else None,
     )
 
 
