@@ -1,0 +1,176 @@
+"""`connect` and `Bus`, with methods that block."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from datetime import datetime
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
+from uuid import UUID
+
+from bus.runtime import lifetime
+from bus.runtime.agent import Agent, Handler
+from bus.runtime.connection import Bus as AsyncBus
+from bus.runtime.handle import Handle as AsyncHandle
+from bus.runtime.orders import RootOptions
+from bus.settings import Folders, Teams, Tuning
+from bus.sync.handle import Handle
+from bus.sync.process import Connector
+from bus.wire.context import State
+from bus.wire.envelope import Party
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def connect(
+    url: str | None = None,
+    *,
+    name: str | Mapping[str, str] | None = None,
+    agents: Iterable[Agent] = (),
+    team: Teams | None = None,
+    ledger: str | os.PathLike[str] | None = None,
+    tuning: Tuning | None = None,
+    trust: Folders | None = None,
+    on_result: Handler | None = None,
+    take_over: bool = False,
+) -> "Bus":
+    """Like `bus.connect`, but nothing happens until the first call or a `with` block."""
+    opener = partial(
+        lifetime.connect,
+        url,
+        name=name,
+        agents=[agents] if isinstance(agents, Agent) else list(agents),
+        team=team,
+        ledger=ledger,
+        tuning=tuning,
+        trust=trust,
+        on_result=on_result,
+        take_over=take_over,
+    )
+    return Bus(Connector(opener))
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncBus, P], Awaitable[T]],
+) -> Callable[Concatenate["Bus", P], T]:
+    @wraps(method)
+    def call(self: "Bus", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        connection = self._connector.connection()
+        return connection.call(lambda bus: method(self._view(bus), *args, **kwargs))
+
+    return call
+
+
+class Bus:
+    """Made by `connect`. Threads may share it, and a forked child connects by itself."""
+
+    def __init__(self, connector: Connector, team: str | None = None) -> None:
+        self._connector = connector
+        self._team = team
+
+    def __enter__(self) -> Self:
+        self._connector.enter()
+        try:
+            self._check()
+        except BaseException:
+            self._connector.leave()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connector.leave()
+
+    def close(self) -> None:
+        """Disconnect. Tasks go on; calls that wait in other threads raise Unreachable."""
+        self._connector.close()
+
+    def in_team(self, team: str) -> "Bus":
+        """This connection in another of its teams, under its name there."""
+        other = Bus(self._connector, team)
+        other._check()
+        return other
+
+    send = _blocking(AsyncBus.send)
+    request = _blocking(AsyncBus.request)
+    publish = _blocking(AsyncBus.publish)
+    directory = _blocking(AsyncBus.directory)
+
+    def delegate(
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        team: str | None = None,
+        **options: Unpack[RootOptions],
+    ) -> Handle:
+        """Open a task on an agent, a `role:x` or a `skill:x`. Once this returns, it is accepted."""
+        return self._handle_from(lambda bus: bus.delegate(target, text, team=team, **options))
+
+    @overload
+    def ask(
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: type[T],
+        team: str | None = None,
+        **options: Unpack[RootOptions],
+    ) -> T: ...
+    @overload
+    def ask(
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: None = None,
+        team: str | None = None,
+        **options: Unpack[RootOptions],
+    ) -> Any: ...
+    def ask(
+        self,
+        target: Party,
+        text: str = "",
+        *,
+        returns: type[Any] | None = None,
+        team: str | None = None,
+        **options: Unpack[RootOptions],
+    ) -> Any:
+        """Delegate, then wait for the result."""
+        return self.delegate(target, text, team=team, **options).result(returns=returns)
+
+    def handle(self, task_id: UUID | str, *, operator: bool = False) -> Handle:
+        """A task by its id: after a restart, or from another process or machine."""
+        return self._handle_from(lambda bus: bus.handle(task_id, operator=operator), operator)
+
+    def handles(
+        self,
+        *,
+        agent: str | None = None,
+        conversation: str | None = None,
+        state: State | str | None = None,
+        since: datetime | None = None,
+    ) -> list[Handle]:
+        """This name's root tasks in this team: open ones, then the last to end."""
+        connection = self._connector.connection()
+        found = connection.call(
+            lambda bus: self._view(bus).handles(
+                agent=agent, conversation=conversation, state=state, since=since
+            )
+        )
+        return [Handle(self._connector, connection, one, operator=False) for one in found]
+
+    def _handle_from(
+        self, work: Callable[[AsyncBus], Awaitable[AsyncHandle]], operator: bool = False
+    ) -> Handle:
+        connection = self._connector.connection()
+        handle = connection.call(lambda bus: work(self._view(bus)))
+        return Handle(self._connector, connection, handle, operator=operator)
+
+    def _view(self, bus: AsyncBus) -> AsyncBus:
+        return bus if self._team is None else bus.in_team(self._team)
+
+    def _check(self) -> None:
+        async def reach(bus: AsyncBus) -> None:
+            self._view(bus)
+
+        self._connector.connection().call(reach)

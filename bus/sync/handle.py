@@ -1,0 +1,101 @@
+"""A caller's hold on one task, with methods that block."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
+
+from bus.rules.lifecycle import is_final
+from bus.runtime.handle import Handle as AsyncHandle
+from bus.runtime.orders import AnyOptions
+from bus.runtime.status import Update
+from bus.sync.connection import Connection
+from bus.sync.process import Connector
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncHandle, P], Awaitable[T]],
+) -> Callable[Concatenate["Handle", P], T]:
+    @wraps(method)
+    def call(self: "Handle", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        connection, handle = self._here()
+        return connection.call(lambda _: method(handle, *args, **kwargs))
+
+    return call
+
+
+class Handle:
+    """Like `bus.Handle`. Ctrl-C in any of these methods leaves the task running."""
+
+    def __init__(
+        self, connector: Connector, connection: Connection, handle: AsyncHandle, *, operator: bool
+    ) -> None:
+        self.id = handle.id
+        self._connector = connector
+        self._bound = connection, handle
+        self._operator = operator
+
+    def __repr__(self) -> str:
+        return f"<Handle {self.id}>"
+
+    def __reduce__(self) -> str:
+        raise TypeError("a Handle cannot be pickled; pass its id, and call bus.handle(id) there")
+
+    status = _blocking(AsyncHandle.status)
+    wait = _blocking(AsyncHandle.wait)
+    answer = _blocking(AsyncHandle.answer)
+    cancel = _blocking(AsyncHandle.cancel)
+    skip = _blocking(AsyncHandle.skip)
+    pause = _blocking(AsyncHandle.pause)
+    resume = _blocking(AsyncHandle.resume)
+    steer = _blocking(AsyncHandle.steer)
+
+    @overload
+    def result(self, *, returns: type[T]) -> T: ...
+    @overload
+    def result(self, *, returns: None = None) -> Any: ...
+    def result(self, *, returns: Any = None) -> Any:
+        """What the handler returned, validated as `returns` if given; or raise what ended it."""
+        connection, handle = self._here()
+        return connection.call(lambda _: handle.result(returns=returns))
+
+    def updates(self, after: int = 0) -> Iterator[Update]:
+        """Each update after the cursor, once and in order. The last one has the final state."""
+        while True:
+            connection, handle = self._here()
+            stream = handle.updates(after)
+            while not connection.inherited:  # The loop's body may fork.
+                update = _next(connection, stream)
+                yield update
+                if is_final(update.state):
+                    return
+                after = update.seq
+
+    def retry(self, reason: str | None = None) -> "Handle":
+        """Replay an open task. For a failed one, open a new task that keeps its finished steps."""
+        return self._leads_to(lambda handle: handle.retry(reason))
+
+    def follow_up(self, text: str = "", **options: Unpack[AnyOptions]) -> "Handle":
+        """Open the next task of this conversation. It starts when those before it have ended."""
+        return self._leads_to(lambda handle: handle.follow_up(text, **options))
+
+    def _leads_to(self, work: Callable[[AsyncHandle], Awaitable[AsyncHandle]]) -> "Handle":
+        connection, handle = self._here()
+        other = connection.call(lambda _: work(handle))
+        if other is handle:
+            return self
+        return Handle(self._connector, connection, other, operator=self._operator)
+
+    def _here(self) -> tuple[Connection, AsyncHandle]:
+        """After a fork, the task is looked up again through the child's own connection."""
+        connection, (known_to, handle) = self._connector.connection(), self._bound
+        if connection is not known_to:
+            handle = connection.call(lambda bus: bus.handle(self.id, operator=self._operator))
+            self._bound = connection, handle
+        return connection, handle
+
+
+def _next(connection: Connection, stream: AsyncIterator[Update]) -> Update:
+    return connection.call(lambda _: anext(stream))
