@@ -1,6 +1,7 @@
 """`bus a2a`, through the official client."""
 
 import asyncio
+import contextlib
 import re
 import sys
 from datetime import UTC, datetime
@@ -217,6 +218,32 @@ async def test_bad_requests_get_their_own_errors(client, journal):
     as_form = await client.http.post(client.url, data={"a": "b"})
     assert as_form.json()["error"]["code"] == -32005
     assert journal.lines() == []
+
+
+async def test_data_that_no_reply_could_hold_is_refused(client, journal):
+    deepest = 1
+    for _ in range(25):
+        deepest = {"a": deepest}
+    assert result(await client.send("mirror", {"data": deepest})) == deepest
+    with pytest.raises(errors.InvalidParamsError, match="25 levels"):
+        await client.send({"data": [deepest]})
+    nan = """{"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message":
+        {"messageId": "m", "role": "ROLE_USER", "parts": [{"data": NaN}]}}}"""
+    headers = {"a2a-version": "1.0", "content-type": "application/json"}
+    reply = await client.http.post(client.url, content=nan, headers=headers)
+    assert reply.json()["error"]["code"] == -32602
+    assert len(await client.ids(includeArtifacts=True)) == 1
+
+
+async def test_a_stop_tells_a_waiting_client_to_send_again(url, journal):
+    journal.hold("slow")
+    async with contextlib.AsyncExitStack() as stack:
+        async with server.gateway("clerk", Access(), 0, "brief") as at:
+            client = await stack.enter_async_context(peer(at))
+            sending = asyncio.create_task(client.send("slow"))
+            await journal.seen("slow")
+        with pytest.raises(errors.A2AError, match=r"503|stopping"):
+            await sending
 
 
 async def test_the_shared_guards_apply(client):

@@ -1,7 +1,6 @@
 """The `bus a2a` command."""
 
 import asyncio
-import logging
 import signal
 from importlib.util import find_spec
 
@@ -38,8 +37,6 @@ def a2a(
         raise SetupError(why, code="missing_extra")
     from bus_agents.a2a.server import gateway
 
-    _log_to_stderr()
-
     async def serve() -> None:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task
@@ -53,23 +50,3 @@ def a2a(
         asyncio.run(serve())
     except asyncio.CancelledError:
         click.echo("stopped", err=True)
-
-
-class _AsText(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        """The SDK quotes what clients send."""
-        lines = super().format(record).split("\n")
-        return "\n  ".join(line if line.isprintable() else ascii(line) for line in lines)
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_AsText("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-    # A client is told of its own mistakes, which the SDK would also log, with tracebacks.
-    handler.addFilter(lambda record: not _is_clients_mistake(record))
-    logging.basicConfig(handlers=[handler])
-
-
-def _is_clients_mistake(record: logging.LogRecord) -> bool:
-    unreadable = str(record.msg).startswith(("Failed to parse", "Failed to validate"))
-    return record.name.startswith("a2a.") and (unreadable or record.levelno < logging.ERROR)

@@ -3,7 +3,7 @@
 import base64
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from bus.payloads import Artifact, CustomKind
 
 FILE, MESSAGE = CustomKind(name="file"), CustomKind(name="message")
 _EXACT_INTEGERS = 2**53  # Protobuf has only doubles.
-_DEEPEST = 25  # Protobuf reads 100 levels, and spends three on each level of JSON.
+DEEPEST = 25  # Protobuf reads 100 levels, and spends three on each level of JSON.
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def direct_reply(status: Status) -> Sequence[types.Part]:
 def part_for(value: Any) -> types.Part:
     if isinstance(value, str):
         return types.Part(text=value)
-    if not _fits_protobuf(value, _DEEPEST):
+    if is_deeper(value, DEEPEST) or not _is_exact(value):
         return types.Part(text=json.dumps(value), media_type="application/json")
     holder = types.Message(metadata={"value": value})
     return types.Part(data=holder.metadata.fields["value"], media_type="application/json")
@@ -124,8 +124,17 @@ def _with_integers(value: Any) -> Any:
     return value
 
 
-def _fits_protobuf(value: Any, depth: int) -> bool:
+def is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return levels == 0 or any(is_deeper(item, levels - 1) for item in _items(value))
+
+
+def _is_exact(value: Any) -> bool:
     if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return depth > 0 and all(_fits_protobuf(item, depth - 1) for item in items)
+        return all(map(_is_exact, _items(value)))
     return not isinstance(value, int) or abs(value) <= _EXACT_INTEGERS
+
+
+def _items(value: dict[str, Any] | list[Any]) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value

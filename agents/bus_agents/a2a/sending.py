@@ -5,11 +5,11 @@ import json
 
 from a2a import types
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToDict, SerializeToJsonError
 
 from bus import Bus, Handle, Prompt, Refused, Status
 from bus_agents.a2a.history import earlier_use, remember
-from bus_agents.a2a.parts import content_of
+from bus_agents.a2a.parts import DEEPEST, content_of, is_deeper
 from bus_agents.a2a.views import question_of
 
 _OPENED, _STEERED = "opened", "steered"
@@ -20,8 +20,11 @@ def key_of(message: types.Message) -> str:
     """The content counts too: a client that reuses an id for other words must not lose them."""
     try:
         fields = MessageToDict(message)
-    except ValueError:
+    except (ValueError, SerializeToJsonError):
         raise InvalidParamsError("a message's numbers are finite: no NaN or Infinity") from None
+    # Or no reply could hold it in its history. A part's data begins three levels down.
+    if is_deeper(fields, DEEPEST + 3):
+        raise InvalidParamsError(f"data has up to {DEEPEST} levels; send deeper JSON as text")
     for name, most in _LONGEST_IDS.items():
         if len(given := fields.get(name, "")) > most or "\0" in given:
             raise InvalidParamsError(f"a {name} has up to {most:,} characters, and no NUL")

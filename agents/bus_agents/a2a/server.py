@@ -13,7 +13,7 @@ from a2a.server.routes import (
     create_jsonrpc_routes,
 )
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
-from a2a.utils.errors import ContentTypeNotSupportedError
+from a2a.utils.errors import ContentTypeNotSupportedError, InternalError
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -36,9 +36,14 @@ async def gateway(agent: str, access: Access, port: int, name: str) -> AsyncIter
     async with connect(name=next(iter(access.clients), name)) as bus:
         await _find_agent(bus, agent)
     async with connections(access, name) as connection_for:
-        app = _app(agent, connection_for, needs_token=bool(access.token or access.clients))
+        stopping = asyncio.Event()
+        needs_token = bool(access.token or access.clients)
+        app = _app(agent, connection_for, stopping, needs_token=needs_token)
         async with serving(app, access, port) as url:
-            yield url
+            try:
+                yield url
+            finally:
+                stopping.set()
 
 
 class _Contexts(DefaultServerCallContextBuilder):
@@ -51,7 +56,13 @@ class _Contexts(DefaultServerCallContextBuilder):
         return context
 
 
-def _app(agent: str, connection_for: Callable[[Scope], Bus], *, needs_token: bool) -> Starlette:
+def _app(
+    agent: str,
+    connection_for: Callable[[Scope], Bus],
+    stopping: asyncio.Event,
+    *,
+    needs_token: bool,
+) -> Starlette:
     (rpc,) = create_jsonrpc_routes(AgentHandler(agent), "/", _Contexts(connection_for))
 
     async def card(request: Request) -> Response:
@@ -67,20 +78,24 @@ def _app(agent: str, connection_for: Callable[[Scope], Bus], *, needs_token: boo
         return response
 
     async def call(request: Request) -> Response:
-        """A send may wait for days, so the wait ends when its client leaves. The task runs on."""
+        """A send may wait for days, so the wait ends when either side leaves. The task runs on."""
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not media_type.endswith(("/json", "+json")):
             wrong = ContentTypeNotSupportedError("send `Content-Type: application/json`")
             return JSONResponse(build_error_response(None, wrong))
         await request.body()
         answering = asyncio.ensure_future(rpc.endpoint(request))
-        leaving = asyncio.ensure_future(request.receive())
+        waits = [answering, *map(asyncio.ensure_future, (request.receive(), stopping.wait()))]
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            return answering.result() if answering.done() else Response(status_code=499)
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                response: Response = answering.result()
+                return response
+            stopped = InternalError("the gateway is stopping; send the same request again later")
+            return JSONResponse(build_error_response(None, stopped), 503)
         finally:
-            answering.cancel()
-            leaving.cancel()
+            for wait in waits:
+                wait.cancel()
 
     return Starlette(
         routes=[Route(AGENT_CARD_WELL_KNOWN_PATH, card), Route("/", call, methods=["POST"])]
