@@ -11,8 +11,9 @@ from bus import DeadlineExceeded, Refused, SetupError, TaskCanceled, TaskFailed,
 from bus.payloads import Artifact, CustomKind
 from bus_agents.a2a import a2a_agent, remote, remote_upkeep
 from bus_agents.teamfile import load_team
+from insider import make_team
 from outside_agent import outside_agent
-from support import eventually, first_report, reaches
+from support import agent_with, eventually, first_report, reaches
 
 TOKEN = "s3cret-t0ken"
 
@@ -98,8 +99,10 @@ async def test_data_artifacts_and_plain_replies(memory, outside):
         note = Artifact.new(CustomKind(name="note"), "hello", path="a.txt")
         status = await (await bus.delegate("far", "mirror", artifacts=[note])).wait(30)
         assert [(a.path, a.content) for a in status.output.artifacts] == [("a.txt", "hello")]
-        with pytest.raises(Refused, match="as text"):
-            await bus.ask("far", "mirror", data=2**53 + 1)
+        assert await bus.ask("far", "mirror", data=2**53 + 1) == "9007199254740993"
+        file = Artifact.new(CustomKind(name="file"), {"media_type": "", "base64": "AAE="})
+        await bus.ask("far", "mirror", artifacts=[file])
+        assert outside.received[-1].parts[1].raw == b"\0\1"
 
         fetched = []
 
@@ -111,8 +114,8 @@ async def test_data_artifacts_and_plain_replies(memory, outside):
         status = await (await bus.delegate("far", "files")).wait(30)
         assert [a.content for a in status.output.artifacts] == [
             "did files",
-            {"url": f"{outside.url}/file", "media_type": ""},
-            {"base64": "AAE=", "media_type": ""},
+            {"media_type": "", "url": f"{outside.url}/file"},
+            {"media_type": "", "base64": "AAE="},
         ]
         assert set(fetched) == {"/"}
 
@@ -287,3 +290,44 @@ async def test_a_killed_bridge_resumes_the_same_remote_task(rabbitmq, outside, s
         assert [u.text async for u in handle.updates() if u.text] == ["one", "two", "three"]
     assert sorted(outside.texts) == ["ask", "slow", "slow"]
     assert len(outside.canceled) == 1
+
+
+async def test_a_retry_opens_a_new_remote_task(memory, outside):
+    async with bridge(outside) as bus:
+        handle = await bus.delegate("far", "ask")
+        await handle.answer((await question(handle)).id, "fail")
+        with pytest.raises(TaskFailed):
+            await handle.result()
+        again = await handle.retry()
+        await again.answer((await question(again)).id, "this")
+        assert await again.result() == "did this"
+    assert len({message.task_id for message in outside.received}) == 2
+
+
+async def test_a_question_that_nobody_can_answer_cancels_the_remote_task(memory, outside):
+    async def detach(task):
+        return await (await task.delegate("far", "ask", detached=True)).result()
+
+    async with bridge(outside), connect(agents=[agent_with("lead", detach)]) as bus:
+        with pytest.raises(TaskFailed, match="nobody can answer"):
+            await bus.ask("lead")
+        assert await eventually(lambda: outside.canceled) == [outside.received[0].task_id]
+
+
+async def test_under_a_manifest_a_cancel_crosses_and_a_handover_does_not(
+    memory, outside, tmp_path, monkeypatch
+):
+    make_team(tmp_path, memory, monkeypatch)
+    member, ledger = a2a_agent("leaf", outside.url), str(tmp_path / "ledger")
+    async with connect(name="api") as bus:
+        async with connect(name="leaf", agents=[member], ledger=ledger):
+            kept = await bus.delegate("leaf", "slow")
+            await first_report(kept)
+        async with connect(name="leaf", agents=[member], ledger=ledger):
+            doomed = await bus.delegate("leaf", "slow")
+            await first_report(doomed)
+            await doomed.cancel()
+            await eventually(lambda: outside.canceled)
+            outside.go.set()
+            assert await kept.result() == "did slow"
+    assert outside.canceled == [outside.received[1].task_id]

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
-from uuid import UUID, uuid5
+from uuid import UUID, uuid4, uuid5
 
 from a2a.types import a2a_pb2 as a2a
 
@@ -33,7 +33,8 @@ class Errand:
         self._endpoint = upkeep.remote.endpoint
         # Two callers may give their conversations one name.
         context_id = _derived(task.team, task.agent, task.caller, task.conversation)
-        self._ticket = Ticket(context_id, self._message_id(0), task.deadline.timestamp())
+        deadline = task.deadline.timestamp()
+        self._ticket = Ticket(context_id, self._message_id(0), deadline, uuid4().hex)
         self._latest = a2a.Task()
         self._reported: set[int] = set()
 
@@ -49,6 +50,7 @@ class Errand:
         with self._attending():
             await self._step("send", lambda: self._open(message))
             self._ticket = self._ticket._replace(remote_id=self._latest.id)
+            await self._upkeep.file(task.id, self._ticket)  # A replay, too, says whose it is.
             await self._wait(0, None)
         if self._latest.status.state == State.TASK_STATE_REJECTED:
             raise Refused(self._said("rejected the task"), code="a2a_rejected")

@@ -1,17 +1,15 @@
 """A bus task as an A2A message, and an A2A task as a bus result. No I/O."""
 
-import base64
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from a2a.types import a2a_pb2 as a2a
-from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
+from google.protobuf.json_format import MessageToDict, ParseDict
 
-from bus import Refused
 from bus.payloads import Artifact, CustomKind, Output
+from bus_agents.a2a.parts import _part_of, content_of, part_for
 
 State = a2a.TaskState
-_EXACT = 2**53  # A2A's numbers are doubles.
 _MOST_TEXT = 20_000  # That of a question.
 _ENDED = {
     State.TASK_STATE_COMPLETED,
@@ -24,13 +22,8 @@ _ENDED = {
 def parts_of(text: str, data: Any = None, artifacts: Iterable[Artifact] = ()) -> list[a2a.Part]:
     parts = [a2a.Part(text=text)] if text else []
     if data is not None:
-        parts.append(_data_part(data))
-    for artifact in artifacts:
-        content = artifact.content
-        part = a2a.Part(text=content) if isinstance(content, str) else _data_part(content)
-        part.filename = artifact.path or ""
-        parts.append(part)
-    return parts or [a2a.Part(text="")]
+        parts.append(part_for(data))
+    return [*parts, *map(_part_of, artifacts)] or [a2a.Part(text="")]
 
 
 def words_of(message: a2a.Message) -> str:
@@ -110,31 +103,9 @@ def _pieces(artifact: a2a.Artifact) -> Iterator[tuple[str, Artifact]]:
     for filename, texts in chunks.items():
         yield "text", Artifact.new(kind, "".join(texts), path=filename or None)
     for part in artifact.parts:
-        path, about = part.filename or None, {"media_type": part.media_type}
-        if part.HasField("data"):
-            yield "data", Artifact.new(kind, _whole(MessageToDict(part.data)), path=path)
-        elif part.HasField("url"):
-            yield "file", Artifact.new(kind, {"url": part.url} | about, path=path)
-        elif part.HasField("raw"):
-            content = {"base64": base64.b64encode(part.raw).decode()} | about
-            yield "file", Artifact.new(kind, content, path=path)
-
-
-def _data_part(value: Any) -> a2a.Part:
-    try:
-        part = ParseDict({"data": value}, a2a.Part(), max_recursion_depth=64)
-    except (ParseError, OverflowError):
-        raise Refused("A2A cannot carry data nested this deep", code="invalid_data") from None
-    if MessageToDict(part.data) != value:
-        why = "A2A would round a whole number in this data; send those above 2**53 as text"
-        raise Refused(why, code="invalid_data")
-    return part
-
-
-def _whole(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_whole(item) for item in value]
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT
-    return int(value) if is_whole else value
+        if part.WhichOneof("content") not in (None, "text"):
+            content = content_of(a2a.Message(parts=[part]))
+            if content.files:
+                yield "file", content.files[0]
+            else:
+                yield "data", Artifact.new(kind, content.data, path=part.filename or None)

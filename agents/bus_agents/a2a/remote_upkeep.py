@@ -29,6 +29,7 @@ class Ticket(NamedTuple):
     context_id: str
     message_id: str
     deadline: float
+    run: str  # The run of the handler that filed it last.
     remote_id: str = ""
 
 
@@ -38,7 +39,7 @@ class Upkeep:
         self._bus = bus
         self._attended: Counter[str] = Counter()
         self._dropped: dict[str, Ticket] = {}  # Left by a handler while its agent was serving.
-        self._handles: dict[str, Handle] = {}
+        self._handles: dict[str, Handle | None] = {}
         self._changed = asyncio.Event()
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
@@ -85,6 +86,8 @@ class Upkeep:
                 await self._sweep()
             except BusError as error:  # It stands by, or its ledger is away.
                 log.debug("cannot look for remote tasks to cancel: %s", error)
+            except Exception:
+                log.exception("cannot cancel the remote tasks of %s", self._bus.name)
 
     async def finish(self) -> None:
         """The ledger has closed, and a cancel from a moment ago should not wait for a restart."""
@@ -95,11 +98,12 @@ class Upkeep:
     async def _sweep(self) -> None:
         tickets = await self._bus.transact(self._tickets)
         self._handles = {key: one for key, one in self._handles.items() if key in tickets}
-        self._dropped = {
-            key: tickets.get(key, one)
-            for key, one in self._dropped.items()
-            if key in tickets or key in self._attended
-        }
+        for task_id, dropped in list(self._dropped.items()):
+            filed = tickets.get(task_id)
+            if filed and filed.run == dropped.run:
+                self._dropped[task_id] = filed
+            elif task_id not in self._attended:  # Nothing is open, or a replica has resumed it.
+                del self._dropped[task_id]
         await asyncio.gather(*(self._settle(*item) for item in tickets.items()))
 
     async def _settle(self, task_id: str, ticket: Ticket) -> None:
@@ -114,15 +118,21 @@ class Upkeep:
     async def _has_ended(self, task_id: str) -> bool:
         try:
             if task_id not in self._handles:
-                self._handles[task_id] = await self._bus.handle(task_id, operator=True)
-            status = await self._handles[task_id].status()
-        except UnknownTask:  # Under a manifest, only an operator may look.
-            return task_id in self._dropped
+                self._handles[task_id] = await self._look_up(task_id)
+            if (handle := self._handles[task_id]) is None:
+                return task_id in self._dropped
+            status = await handle.status()
         except Unreachable:
             return False
         if not status.done:
             self._dropped.pop(task_id, None)
         return status.done
+
+    async def _look_up(self, task_id: str) -> Handle | None:
+        try:
+            return await self._bus.handle(task_id, operator=True)
+        except UnknownTask:  # Under a manifest, only an operator may look.
+            return None
 
     async def _cancel(self, ticket: Ticket) -> bool:
         """False if it is worth another try."""
