@@ -185,8 +185,8 @@ async def test_a_cancel_before_the_remote_id_is_known(memory, outside):
         assert await eventually(lambda: outside.canceled) == [outside.received[0].task_id]
 
 
-async def test_a_lost_reply_repeats_neither_task_nor_answer(memory, outside):
-    async with bridge(outside) as bus:
+async def test_a_lost_reply_repeats_neither_task_nor_answer(memory):
+    async with outside_agent(streaming=False) as outside, bridge(outside) as bus:
         outside.instead = losing_one_reply(outside, b"SendMessage")
         handle = await bus.delegate("far", "ask")
         prompt = await question(handle)

@@ -12,9 +12,10 @@ from a2a.utils.errors import InternalError, TaskNotCancelableError, TaskNotFound
 
 from bus import TaskFailed
 from bus_agents.a2a.remote_http import Endpoint, Outage, elsewhere
-from bus_agents.a2a.remote_parts import as_task, has_received
+from bus_agents.a2a.remote_parts import has_received, task_in
 
 log = logging.getLogger("bus")
+Statuses = AsyncGenerator[a2a.TaskStatus]
 _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _PATIENCE = 60
 _HISTORY = 200
@@ -30,14 +31,21 @@ class Remote:
     async def card(self) -> a2a.AgentCard:
         return (await self._meet())[0]
 
-    async def send(self, message: a2a.Message) -> a2a.Task:
-        _, client = await self._meet()
-        at_once = a2a.SendMessageConfiguration(return_immediately=True)
+    async def send(self, message: a2a.Message) -> tuple[a2a.Task, Statuses]:
+        """Gives the first reply, and the statuses from that one on, which the caller must close."""
+        card, _ = await self._meet()
+        at_once = a2a.SendMessageConfiguration(return_immediately=not card.capabilities.streaming)
         request = a2a.SendMessageRequest(message=message, configuration=at_once)
+        events = self._factory(streaming=True).create(card).send_message(request)
         # No time limit: a server that answers only when it is done would be asked twice.
         async with self._calling(repeatable=False, patience=None):
-            (reply,) = [reply async for reply in client.send_message(request)]
-        return reply.task if reply.HasField("task") else as_task(reply.message)
+            event = await anext(events, None)
+        if event is None:
+            raise Outage("its stream ended with no answer")
+        first = task_in(event)
+        statuses = self._statuses(events, a2a.TaskStatus(), first.status)
+        await anext(statuses)  # Only a generator that has begun can close what it holds.
+        return first, statuses
 
     async def get(self, task_id: str) -> a2a.Task:
         _, client = await self._meet()
@@ -66,24 +74,26 @@ class Remote:
             with contextlib.suppress(TaskNotCancelableError, TaskNotFoundError):  # It has ended.
                 await client.cancel_task(a2a.CancelTaskRequest(id=task_id))
 
-    async def statuses(self, task_id: str) -> AsyncGenerator[a2a.TaskStatus]:
-        """Ends at once where there is no streaming, and after a while where there is."""
+    async def subscribe(self, task_id: str) -> Statuses | None:
         card, _ = await self._meet()
         if not card.capabilities.streaming:
-            return
+            return None
         client = self._factory(streaming=True).create(card)
-        events = client.subscribe(a2a.SubscribeToTaskRequest(id=task_id))
+        return self._statuses(client.subscribe(a2a.SubscribeToTaskRequest(id=task_id)))
+
+    async def _statuses(
+        self, events: AsyncIterator[a2a.StreamResponse], *known: a2a.TaskStatus
+    ) -> Statuses:
         assert isinstance(events, AsyncGenerator)
         async with contextlib.aclosing(events):
+            for status in known:
+                yield status
             while True:
                 async with self._calling():
                     event = await anext(events, None)
                 if event is None:
                     return
-                if event.HasField("task"):
-                    yield event.task.status
-                elif event.HasField("status_update"):
-                    yield event.status_update.status
+                yield task_in(event).status
 
     async def _meet(self) -> tuple[a2a.AgentCard, Client]:
         if self._met is None:

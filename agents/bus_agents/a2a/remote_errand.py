@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 from uuid import UUID, uuid4, uuid5
 
@@ -13,6 +13,7 @@ from a2a.types import a2a_pb2 as a2a
 from bus import Agent, Refused, Task, TaskFailed
 from bus.payloads import Output
 from bus_agents.a2a import remote_parts as parts
+from bus_agents.a2a.remote_client import Statuses
 from bus_agents.a2a.remote_http import Outage
 from bus_agents.a2a.remote_parts import State
 from bus_agents.a2a.remote_upkeep import Ticket, Upkeep
@@ -36,6 +37,7 @@ class Errand:
         deadline = task.deadline.timestamp()
         self._ticket = Ticket(context_id, self._message_id(0), deadline, uuid4().hex)
         self._latest = a2a.Task()
+        self._stream: Statuses | None = None  # That of the last message sent.
         self._reported: set[int] = set()
 
     async def begin(self) -> None:
@@ -47,7 +49,7 @@ class Errand:
             role=a2a.Role.ROLE_USER,
             parts=parts.parts_of(task.text, task.data, task.artifacts),
         )
-        with self._attending():
+        async with self._attending():
             await self._step("send", lambda: self._open(message))
             self._ticket = self._ticket._replace(remote_id=self._latest.id)
             await self._upkeep.file(task.id, self._ticket)  # A replay, too, says whose it is.
@@ -56,7 +58,7 @@ class Errand:
             raise Refused(self._said("rejected the task"), code="a2a_rejected")
 
     async def finish(self) -> Output:
-        with self._attending():
+        async with self._attending():
             turn = 0
             while self._latest.status.state == State.TASK_STATE_INPUT_REQUIRED:
                 turn += 1
@@ -87,7 +89,7 @@ class Errand:
             moved_on = parts.question_in(now.status) != parts.question_in(asking.status)
             if moved_on or parts.has_received(now, message.message_id):
                 return now
-            return await self._remote.send(message)
+            return await self._send(message)
 
         await self._step(f"answer {turn}", lambda: self._riding_out(answer_once))
         await self._wait(turn, asking.status)
@@ -97,7 +99,7 @@ class Errand:
 
         async def send() -> a2a.Task:
             with upkeep.attending(task_id):
-                opened = await self._remote.send(message)
+                opened = await self._send(message)
                 await upkeep.file(task_id, ticket._replace(remote_id=opened.id))
                 return opened
 
@@ -113,6 +115,13 @@ class Errand:
 
         return await self._riding_out(open_once)
 
+    async def _send(self, message: a2a.Message) -> a2a.Task:
+        """Its stream is kept: a later subscription would miss the first progress."""
+        reply, self._stream = await self._remote.send(message)
+        if not (reply.id or reply.status.HasField("message")):
+            raise self._endpoint.failure(f"{self._endpoint.url} named no task", "a2a_error")
+        return reply
+
     async def _wait(self, turn: int, answered: a2a.TaskStatus | None) -> None:
         # What a server says to a message may be partial, so the task is always fetched.
         if remote_id := self._latest.id:
@@ -123,6 +132,7 @@ class Errand:
     async def _follow(self, remote_id: str, answered: a2a.TaskStatus | None) -> a2a.Task:
         """A stream only brings news sooner: whatever happens to it, the task itself is read."""
         pauses = _pauses(2)
+        await self._listen(self._stream, answered)
         while True:
             now = await self._riding_out(lambda: self._remote.get(remote_id))
             if parts.question_in(now.status) is None:
@@ -131,21 +141,23 @@ class Errand:
                 await self._report(message)
             if parts.needs_us(now.status, answered):
                 return now
-            await self._listen(now, answered)
+            if parts.question_in(now.status) is None:
+                await self._report(now.status.message)
+            await self._listen(await self._remote.subscribe(remote_id), answered)
             await asyncio.sleep(next(pauses))
 
-    async def _listen(self, now: a2a.Task, answered: a2a.TaskStatus | None) -> None:
-        if parts.question_in(now.status) is None:
-            await self._report(now.status.message)
+    async def _listen(self, statuses: Statuses | None, answered: a2a.TaskStatus | None) -> None:
+        if statuses is None:
+            return
         try:
-            async with contextlib.aclosing(self._remote.statuses(now.id)) as statuses:
+            async with contextlib.aclosing(statuses):
                 async for status in statuses:
                     if parts.needs_us(status, answered):
                         return
                     if parts.question_in(status) is None:
                         await self._report(status.message)
         except (Outage, TaskFailed) as error:
-            log.debug("the stream of remote task %r ended: %r", now.id, error)
+            log.debug("the stream for task %s ended: %r", self._task.id, error)
 
     async def _report(self, message: a2a.Message) -> None:
         words = self._words(message)
@@ -175,8 +187,8 @@ class Errand:
 
         self._latest = parts.restored(await self._task.step(name, run, self._task.id))
 
-    @contextlib.contextmanager
-    def _attending(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _attending(self) -> AsyncIterator[None]:
         with self._upkeep.attending(self._task.id):
             try:
                 yield
@@ -184,6 +196,9 @@ class Errand:
                 if isinstance(error, Exception) or self._agent.ready:
                     self._upkeep.dropped(self._task.id, self._ticket)
                 raise
+            finally:
+                if self._stream:
+                    await self._stream.aclose()
 
     def _message_id(self, turn: int) -> str:
         return _derived(self._task.team, self._task.caller, self._task.id, str(turn))

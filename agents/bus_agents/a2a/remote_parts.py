@@ -61,9 +61,15 @@ def has_received(task: a2a.Task, message_id: str) -> bool:
     return any(message.message_id == message_id for message in task.history)
 
 
-def as_task(reply: a2a.Message) -> a2a.Task:
-    """An agent may answer with a message, and open no task."""
-    return a2a.Task(status=a2a.TaskStatus(state=State.TASK_STATE_COMPLETED, message=reply))
+def task_in(event: a2a.StreamResponse) -> a2a.Task:
+    """As much of the task as the event shows."""
+    if event.HasField("task"):
+        return event.task
+    if event.HasField("message"):  # An agent may answer so, and open no task.
+        done = a2a.TaskStatus(state=State.TASK_STATE_COMPLETED, message=event.message)
+        return a2a.Task(status=done)
+    task_id = event.status_update.task_id or event.artifact_update.task_id
+    return a2a.Task(id=task_id, status=event.status_update.status)
 
 
 def essence(task: a2a.Task) -> dict[str, Any]:
