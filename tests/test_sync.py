@@ -225,6 +225,10 @@ async def test_a_child_does_not_keep_its_dead_parent_looking_alive(scene, journa
     await journal.seen("GATE")
 
 
+async def test_a_child_forked_in_mid_transaction_refuses_to_open_the_ledger(scene):
+    await ends_with(scene("unsafe"), "unsafe_fork", "PARENT")
+
+
 async def test_ctrl_c_ends_the_wait_but_not_the_task_and_no_waiter_holds_up_the_exit(scene):
     process = await scene("interrupted").says("waiting")
     process.signal(signal.SIGINT)

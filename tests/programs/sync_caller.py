@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from bus import SetupError
 from bus.sync import connect
 from support import Journal
 
@@ -23,6 +24,7 @@ journal = Journal()
 def in_a_child(work):
     """It leaves by the interpreter's whole exit, finalizers and all."""
     if (pid := os.fork()) == 0:
+        signal.alarm(90)  # Nobody else would end it, if it hung.
         work()
         gc.collect()
         sys.exit()
@@ -109,6 +111,17 @@ def late():
 
     atexit.register(lambda: print(ask("at exit")))
     threading.Thread(target=work).start()
+
+
+def unsafe():
+    def child():
+        try:
+            bus.directory()
+        except SetupError as error:
+            print(error.code, flush=True)
+        os._exit(0)
+
+    print(bus.ask("echo", "parent", write=lambda _: succeeded(in_a_child(child))))
 
 
 globals()[sys.argv[1]]()
