@@ -13,6 +13,9 @@ from bus_agents.tools.views import outcome_view
 WAIT = 45  # MCP clients drop a call after about a minute.
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Seconds = Annotated[float, Field(ge=0, le=3600)]
+Key = Annotated[
+    Name | None, Field(description="Repeating a call with the same key does nothing twice.")
+]
 _ROLE_EXAMPLE = {
     "role": {"id": "critic", "base_prompt": "You find flaws.", "tools": []},
     "message": "Review this plan: ...",
@@ -22,9 +25,7 @@ _ROLE_EXAMPLE = {
 class GivesWork(Arguments):
     wait_seconds: Seconds = Field(WAIT, description="How long to wait for the answer.")
     background: bool = Field(False, description="Return a receipt at once, without waiting.")
-    idempotency_key: Name | None = Field(
-        None, description="Repeating a call with the same key does nothing twice."
-    )
+    idempotency_key: Key = None
 
     @property
     def patience(self) -> float:

@@ -9,7 +9,7 @@ from bus_agents.tools.arguments import Arguments, Definition, schema_of
 from bus_agents.tools.caller import Caller
 from bus_agents.tools.results import Json
 
-_TASK_ID = "0b5e8a52-6f0c-4d1e-9c57-3a1f2d4b6c78"
+EXAMPLE_ID = "0b5e8a52-6f0c-4d1e-9c57-3a1f2d4b6c78"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ TABLE = (
         "Get the state of a task that you delegated, with its answer or its open questions.",
         team.ReadTask,
         team.read_task,
-        {"task_id": _TASK_ID, "wait_seconds": 30},
+        {"task_id": EXAMPLE_ID, "wait_seconds": 30},
     ),
     Tool(
         "message_agent",
@@ -53,14 +53,14 @@ TABLE = (
         "an ended one under a new task_id. Returns an answer or a receipt, as delegate does.",
         team.MessageAgent,
         team.message_agent,
-        {"task_id": _TASK_ID, "message": "Make it shorter."},
+        {"task_id": EXAMPLE_ID, "message": "Make it shorter."},
     ),
     Tool(
         "stop_agent",
         "Cancel a task that you delegated, and all the work beneath it.",
         team.StopAgent,
         team.stop_agent,
-        {"task_id": _TASK_ID, "reason": "No longer needed."},
+        {"task_id": EXAMPLE_ID, "reason": "No longer needed."},
     ),
     Tool(
         "relay_autochat",

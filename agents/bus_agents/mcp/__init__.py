@@ -1,0 +1,1 @@
+"""`bus mcp`: the team's tools for any MCP client."""

@@ -1,0 +1,114 @@
+"""A task's question, put to the person as a form."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Hashable
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server.context import ServerRequestContext
+from pydantic import ValidationError
+
+from bus import Handle, InvalidMessage, Prompt, Refused
+from bus_agents.mcp.progress import plain
+from bus_agents.tools.results import Json
+
+log = logging.getLogger("bus")
+_FIELD = "answer"
+_MAX_OPEN = 100
+
+
+def shows_forms(capabilities: types.ClientCapabilities | None) -> bool:
+    """A bare `elicitation: {}` is from before there were modes, and means forms."""
+    modes = capabilities and capabilities.elicitation
+    return modes is not None and (modes.form is not None or modes.url is None)
+
+
+def form_for(prompt: Prompt) -> types.ElicitRequestFormParams:
+    answer: Json = {"type": "string", "title": "Answer"}
+    if prompt.buttons:
+        answer["enum"] = [button.id for button in prompt.buttons]
+        answer["enumNames"] = [plain(button.label) for button in prompt.buttons]
+    return types.ElicitRequestFormParams(
+        message=plain(f"{prompt.agent} asks: {prompt.question}"),
+        requested_schema={"type": "object", "properties": {_FIELD: answer}, "required": [_FIELD]},
+    )
+
+
+async def pass_on(handle: Handle, question_id: str, reply: object) -> str | None:
+    """Gives the task the person's answer; or else says, for the model, why it got none."""
+    if not isinstance(reply, types.ElicitResult) or reply.action != "accept":
+        return "The person was shown the question, and chose not to answer it now."
+    answer = (reply.content or {}).get(_FIELD)
+    if not isinstance(answer, str):
+        return "The person's form came back with no answer in it."
+    try:
+        await handle.answer(question_id, answer)
+    except (Refused, InvalidMessage) as refusal:
+        return f"The person's answer was not taken ({refusal.code})."
+    return None
+
+
+class OpenForms:
+    """Before protocol 2026-07-28, a form is a request of ours that the client answers.
+
+    A person may take longer than a call can last, so a form stays until its question closes.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, asyncio.Task[str | None]] = {}
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def lifespan(cls, _: object) -> AsyncIterator["OpenForms"]:
+        forms = cls()
+        try:
+            yield forms
+        finally:
+            for form in forms._open.values():
+                form.cancel()
+
+    async def ask(
+        self, context: ServerRequestContext[Any], handle: Handle, prompt: Prompt, seconds: float
+    ) -> str | None:
+        """As `pass_on`. A form that this client already shows is waited for, not shown again."""
+        key = context.request and context.request.headers.get("mcp-session-id"), prompt.id
+        if key not in self._open:
+            if len(self._open) >= _MAX_OPEN:
+                return "The person has too many forms open to be shown this question."
+            self._open[key] = asyncio.create_task(_show(context, handle, prompt))
+            self._open[key].add_done_callback(lambda _: self._open.pop(key))
+        done, _ = await asyncio.wait([self._open[key]], timeout=seconds)
+        if not done:
+            return "The person is being shown the question; wait for them with read_task."
+        return done.pop().result()
+
+
+async def _show(context: ServerRequestContext[Any], handle: Handle, prompt: Prompt) -> str | None:
+    form = form_for(prompt)
+    reply = asyncio.create_task(
+        context.session.elicit_form(form.message, form.requested_schema, context.request_id)
+    )
+    closed = asyncio.create_task(_until_closed(handle, prompt))
+    try:
+        await asyncio.wait([reply, closed], return_when=asyncio.FIRST_COMPLETED)
+        if not reply.done():
+            closed.result()
+            return None
+        return await pass_on(handle, str(prompt.id), reply.result())
+    except (MCPError, ValidationError) as error:
+        log.warning("the client showed no form for task %s: %s", handle.id, error)
+        return "The client could not show the question to the person."
+    except Exception as error:  # Its call may be over, with nobody to raise this to.
+        log.error("the answer to task %s was not passed on", handle.id, exc_info=error)
+        return "The person's answer could not be passed on; the server's log says why."
+    finally:
+        reply.cancel()
+        closed.cancel()
+
+
+async def _until_closed(handle: Handle, prompt: Prompt) -> None:
+    async for _ in handle.updates():
+        if prompt not in (await handle.status()).prompts:
+            return
