@@ -62,7 +62,10 @@ async def http_client(url, token=None, **options):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     async with (
         httpx2.AsyncClient(headers=headers, timeout=60, trust_env=False) as http,
-        Client(streamable_http_client(url, http_client=http), **options) as client,
+        Client(
+            streamable_http_client(url, http_client=http, keep_open_on_network_error=True),
+            **options,
+        ) as client,
     ):
         yield client
 
