@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -14,6 +13,7 @@ from bus.errors import SetupError, Unreachable
 from bus.ledger.driver import Driver, StorageFault
 from bus.ledger.schema import migrate
 from bus.ledger.store import Store
+from bus.ledger.worker import Worker
 
 log = logging.getLogger("bus")
 MAX_BATCH = 32  # Larger ones cost less, but then caller and agent take turns to be idle.
@@ -51,9 +51,9 @@ class Committer(Generic[B]):
     """A job may be run again after a rollback, so it acts only through its batch."""
 
     def __init__(self, driver: Driver, new_batch: Callable[[Store], B]) -> None:
-        self._driver = driver
+        self.driver = driver
         self._new_batch = new_batch
-        self._thread = ThreadPoolExecutor(1, "bus-ledger")
+        self.worker = Worker("bus-ledger")
         self._jobs: deque[_Job[B]] = deque()
         self._wanted = asyncio.Event()
         self._idle = asyncio.Event()
@@ -69,7 +69,7 @@ class Committer(Generic[B]):
             ledger_id = await self._off_loop(self._prepare)
         except BaseException:
             self._closed = True
-            self._thread.shutdown(wait=False)
+            self.worker.stop()
             raise
         # When the loop cancels all its tasks at once, nothing may go on waiting for this one.
         self._background.spawn(self._serve()).add_done_callback(lambda _: self._refuse_jobs())
@@ -102,10 +102,10 @@ class Committer(Generic[B]):
         self._wanted.set()
         await happens(self._idle, patience if self.problem is None else 0)
         await self._background.cancel()
-        closing = unwatched(self._off_loop(self._driver.close))
+        closing = unwatched(self._off_loop(self.driver.close))
         if not (await asyncio.wait([closing], timeout=patience))[0]:
-            self._driver.close()  # The thread waits for a server that is away; this frees it.
-        self._thread.shutdown(wait=False)
+            self.driver.close()  # The thread waits for a server that is away; this frees it.
+        self.worker.stop()
 
     def _refuse_jobs(self) -> None:
         self._closed = True
@@ -123,17 +123,17 @@ class Committer(Generic[B]):
         self._wanted.set()
 
     def _prepare(self) -> str:
-        self._driver.check()
-        self._driver.connect()
+        self.driver.check()
+        self.driver.connect()
         try:
-            self._driver.begin()
-            ledger_id = migrate(self._driver)
-            self._driver.commit()
+            self.driver.begin()
+            ledger_id = migrate(self.driver)
+            self.driver.commit()
         except (StorageFault, SetupError) as error:
-            self._driver.close()
+            self.driver.close()
             if isinstance(error, SetupError):
                 raise
-            problem = f"cannot use the ledger {self._driver.label}: {error}"
+            problem = f"cannot use the ledger {self.driver.label}: {error}"
             raise SetupError(problem, code="ledger_unusable") from None
         return ledger_id
 
@@ -154,7 +154,7 @@ class Committer(Generic[B]):
                 self._jobs.extendleft(reversed(jobs))
                 raise
             except Exception as fault:
-                await self._off_loop(self._driver.rollback)
+                await self._off_loop(self.driver.rollback)
                 self._jobs.extendleft(reversed(jobs))
                 self._wanted.set()
                 self._report(fault)
@@ -176,18 +176,18 @@ class Committer(Generic[B]):
         while True:
             # Local statements take microseconds, and in a thread each would queue for the GIL.
             # The wait for the disk, or for a lock, always happens off the loop.
-            if type(jobs[0][0]) is _Alone or not self._driver.begin_at_once():
+            if type(jobs[0][0]) is _Alone or not self.driver.begin_at_once():
                 ran = await self._off_loop(lambda: self._whole(jobs, failed))
             elif ran := self._run(jobs, failed):
                 if ran[0].store.writes:
                     await self._write_out()
                 else:
-                    self._driver.commit()
+                    self.driver.commit()
             if ran:
                 return ran
 
     async def _write_out(self) -> None:
-        writing = self._thread.submit(self._driver.commit)
+        writing = self.worker.submit(self.driver.commit)
         if self._crowd < _CROWDED:  # Standing by for a moment is quicker than being woken.
             with contextlib.suppress(TimeoutError):
                 return writing.result(_QUICK_DISK)
@@ -196,16 +196,16 @@ class Committer(Generic[B]):
     def _whole(
         self, jobs: list[_Job[B]], failed: dict[int, Exception]
     ) -> tuple[B, list[_Outcome]] | None:
-        self._driver.begin()
+        self.driver.begin()
         if ran := self._run(jobs, failed):
-            self._driver.commit()
+            self.driver.commit()
         return ran
 
     def _run(
         self, jobs: list[_Job[B]], failed: dict[int, Exception]
     ) -> tuple[B, list[_Outcome]] | None:
         """`None` means rolled back: a job raised after writing, and the rest must run again."""
-        batch = self._new_batch(Store(self._driver))
+        batch = self._new_batch(Store(self.driver))
         outcomes: list[_Outcome] = []
         for index, (job, _) in enumerate(jobs):
             writes = batch.store.writes
@@ -216,7 +216,7 @@ class Committer(Generic[B]):
             except Exception as error:
                 if batch.store.writes != writes:
                     failed[index] = error
-                    self._driver.rollback()
+                    self.driver.rollback()
                     return None
                 outcomes.append((None, error))
         batch.seal()
@@ -224,7 +224,7 @@ class Committer(Generic[B]):
 
     def _deliver(self, batch: B, jobs: list[_Job[B]], outcomes: list[_Outcome]) -> None:
         if self.problem:
-            log.warning("the ledger %s works again", self._driver.label)
+            log.warning("the ledger %s works again", self.driver.label)
             self.problem = None
         batch.committed()
         for (_, done), (value, error) in zip(jobs, outcomes, strict=True):
@@ -235,7 +235,7 @@ class Committer(Generic[B]):
                 done.set_exception(error) if error else done.set_result(value)
 
     def _report(self, fault: Exception) -> None:
-        problem = f"cannot write to the ledger {self._driver.label}: {fault}"
+        problem = f"cannot write to the ledger {self.driver.label}: {fault}"
         if problem != self.problem:
             unexpected = not isinstance(fault, StorageFault)
             log.error("%s; work waits until it can", problem, exc_info=unexpected)
@@ -245,4 +245,4 @@ class Committer(Generic[B]):
         return Unreachable(self.problem or "the connection is closed; use it inside `async with`")
 
     def _off_loop(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, work)
+        return asyncio.wrap_future(self.worker.submit(work))

@@ -64,6 +64,10 @@ class Driver(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def socket(self) -> int | None:
+        """The descriptor of its connection, if it has one to a server."""
+        return None
+
     def damaged(self, why: str) -> SetupError:
         return SetupError(
             f"the ledger {self.label} is damaged or is no ledger ({why}); restore it from a "

@@ -28,6 +28,7 @@ class Lease:
         self._watched: dict[str, tuple[int, float]] = {}
         self._lock: BinaryIO | None = None
         self._thread: threading.Thread | None = None
+        self._callbacks: tuple[Callable[..., None], ...] = ()
         self.row = ProcessRow(id=process, lease=lease, lock=None)
 
     def lock(self) -> None:
@@ -38,15 +39,26 @@ class Lease:
 
     def start(self, on_dead: Callable[[ProcessRow], None], on_lost: Callable[[], None]) -> None:
         """The callbacks run in the lease's thread."""
-        self._thread = threading.Thread(
-            target=self._keep, args=(on_dead, on_lost), name="bus-lease", daemon=True
-        )
-        self._thread.start()
+        self._callbacks = on_dead, on_lost
+        self.resume()
 
-    def stop(self) -> None:
+    def stop(self, patience: float | None = 1) -> None:
         self._stopping.set()
         if self._thread:
-            self._thread.join(1)
+            self._thread.join(patience)
+
+    def resume(self) -> None:
+        self._stopping.clear()
+        if not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(
+                target=self._keep, args=self._callbacks, name="bus-lease", daemon=True
+            )
+            self._thread.start()
+
+    def descriptors(self) -> list[int | None]:
+        """Those of its lock file and its socket."""
+        lock = self._lock.fileno() if self._lock and not self._lock.closed else None
+        return [lock, self._driver.socket()]
 
     def unlock(self, *, keep_file: bool) -> None:
         if self._lock:

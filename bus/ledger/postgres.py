@@ -143,6 +143,9 @@ class PostgresDriver(Driver):
             time.sleep(0.2)
         return False
 
+    def socket(self) -> int | None:
+        return self._db.fileno() if self._db and not self._db.closed else None
+
     def _ensure_connected(self) -> None:
         if self._db and not self._db.closed:
             return

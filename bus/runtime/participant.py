@@ -37,9 +37,9 @@ class Participant:
         lease = MISSED_HEARTBEATS * tuning.heartbeat
         ledger = f"{session.topology.team}.{name}" + ("" if kind == "agent" else f".{kind}")
         new_driver = drivers_for(session.settings.ledger, ledger, lease)
-        self._lease = Lease(new_driver(), session.process, tuning.heartbeat, lease)
+        self.lease = Lease(new_driver(), session.process, tuning.heartbeat, lease)
         self.seat = Seat(
-            name, session.topology, tuning, self._lease.row, kind == "agent", kind == "owner"
+            name, session.topology, tuning, self.lease.row, kind == "agent", kind == "owner"
         )
         self.seat.seals = session.seals
         self.ledger = Committer(new_driver(), self._new_tx)
@@ -60,7 +60,7 @@ class Participant:
         """Join the ledger, and free the work of neighbours that are certainly dead."""
         self.session.check_can_act_as(self.name)
         self.seat.ledger_id = await self.ledger.open()
-        self._lease.lock()
+        self.lease.lock()
         async with self.session.in_time(f"{self.name} cannot start", self.ledger):
             for process in await self.transact(self._join):
                 if is_released(process.lock):
@@ -71,7 +71,8 @@ class Participant:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(callback, *arguments)
 
-        self._lease.start(partial(from_thread, self._on_dead), partial(from_thread, self._on_lost))
+        self.lease.start(partial(from_thread, self._on_dead), partial(from_thread, self._on_lost))
+        self.session.participants.append(self)
         self.session.signals.listen(self.seat.orphans, self.outbox.look_again)
         self.session.transport.on_reconnect.append(self._on_reconnect)
         self.session.directory.on_takeover.append(self._on_takeover)
@@ -93,11 +94,11 @@ class Participant:
 
     async def close(self) -> None:
         await self.deactivate(flush=True)
-        await asyncio.to_thread(self._lease.stop)
+        await asyncio.to_thread(self.lease.stop)
         left = bool(self.seat.ledger_id) and await self.within_reason(self.transact(recovery.leave))
         await self.session.wakes_sent()
         await self.ledger.close(self.session.tuning.timeout)
-        self._lease.unlock(keep_file=not left)
+        self.lease.unlock(keep_file=not left)
 
     async def retire(self, consumer: Consumer) -> None:
         """Close a consumer without giving back what the ledger is about to store."""
@@ -152,7 +153,7 @@ class Participant:
 
     def _on_lost(self) -> None:
         log.warning("this process of %s was taken for dead; others have its tasks", self.name)
-        self._lease.lock()
+        self.lease.lock()
         self.soon(lambda tx: tx.touch(EVERYTHING))
 
     def _on_reconnect(self) -> None:

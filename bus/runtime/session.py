@@ -30,6 +30,7 @@ from bus.wire.parcels import Parcel, parcel_for
 from bus.wire.topology import Topology, to_queue
 
 if TYPE_CHECKING:
+    from bus.runtime.participant import Participant
     from bus.trust.folder import Trust
 
 log = logging.getLogger("bus")
@@ -62,6 +63,7 @@ class Session:
         self.directory = Directory(
             self.transport, self.post, self.topology, self.tuning, self.seals
         )
+        self.participants: list[Participant] = []  # Those that have opened their ledgers.
         self.closed = False
         self._replies: dict[UUID, asyncio.Future[AgentMessage]] = {}
         self._asked: dict[UUID, tuple[str, set[str]]] = {}  # By whom, and of whom.

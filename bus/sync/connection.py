@@ -120,10 +120,11 @@ class Connection:
         self.inherited = True
         let_go(self._loop.descriptors())
         for participant in self._participants:
-            let_go(list(descriptors_of(participant)))
+            let_go(descriptors_of(participant))
 
     def _is_own_thread(self) -> bool:
-        return threading.current_thread() in (self._thread, *self._loop.ledger_threads)
+        ledgers = (participant.ledger.worker.thread for participant in self._participants)
+        return threading.current_thread() in (self._thread, *ledgers)
 
     def _outcome(self, future: Future[T]) -> T:
         _until_either(future, self.ended)

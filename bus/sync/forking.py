@@ -9,28 +9,23 @@ import asyncio
 import contextlib
 import os
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator
-from functools import partial
+from collections.abc import AsyncIterator, Iterable
 
 from bus.background import unwatched
 from bus.ledger.sqlite import SqliteDriver
-from bus.runtime.connection import Bus, session_of
+from bus.runtime.connection import Bus, memberships_of
 from bus.runtime.participant import Participant
 from bus.transactions.tx import Tx
 
 
 def participants_of(bus: Bus) -> list[Participant]:
-    """Each one with an open ledger listens for its session's reconnections."""
-    sessions = [session_of(one) for one in bus._teams.values()]
-    listeners = [call for session in sessions for call in session.transport.on_reconnect]
-    owners = (getattr(call, "__self__", None) for call in listeners)
-    return [owner for owner in owners if isinstance(owner, Participant)]
+    return [one for there in memberships_of(bus, None) for one in there.session.participants]
 
 
 @contextlib.asynccontextmanager
 async def database_shut(participant: Participant) -> AsyncIterator[None]:
     """Both connections to a SQLite ledger are closed within the block. Transactions wait."""
-    driver, lease = participant.ledger._driver, participant._lease
+    driver, lease = participant.ledger.driver, participant.lease
     if not isinstance(driver, SqliteDriver):
         yield
         return
@@ -47,32 +42,20 @@ async def database_shut(participant: Participant) -> AsyncIterator[None]:
         driver.connect()
         driver.begin()
 
-    assert lease._thread
     try:
-        lease._stopping.set()
-        await asyncio.to_thread(lease._thread.join)
+        await asyncio.to_thread(lease.stop, None)
         unwatched(participant.transact(stand_aside, alone=True))
         await shut.wait()
         yield
     finally:
         over.set()
-        lease._stopping.clear()
-        if not lease._thread.is_alive():
-            on_loop = loop.call_soon_threadsafe
-            lease.start(
-                partial(on_loop, participant._on_dead),  # type: ignore[arg-type]
-                partial(on_loop, participant._on_lost),  # type: ignore[arg-type]
-            )
+        lease.resume()
 
 
-def descriptors_of(participant: Participant) -> Iterator[int]:
+def descriptors_of(participant: Participant) -> list[int]:
     """Its lock file, and its sockets to PostgreSQL."""
-    lease = participant._lease
-    drivers = (lease._driver, participant.ledger._driver)
-    servers = [getattr(one, "_db", None) for one in drivers if not isinstance(one, SqliteDriver)]
-    for file in (lease._lock, *servers):
-        if file and not file.closed:
-            yield file.fileno()
+    held = [*participant.lease.descriptors(), participant.ledger.driver.socket()]
+    return [descriptor for descriptor in held if descriptor is not None]
 
 
 def let_go(descriptors: Iterable[int]) -> None:

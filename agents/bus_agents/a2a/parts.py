@@ -55,7 +55,7 @@ def artifacts_of(status: Status) -> list[types.Artifact]:
             types.Artifact(
                 artifact_id=str(artifact.id),
                 name=artifact.path or name,
-                parts=[_part_of(artifact)],
+                parts=[part_of(artifact)],
                 metadata={"kind": artifact.model_dump(mode="json", include={"kind"})["kind"]},
             )
         )
@@ -67,7 +67,7 @@ def direct_reply(status: Status) -> Sequence[types.Part]:
     if status.state is not State.COMPLETED or status.value != "" or status.output is None:
         return ()
     artifacts = status.output.artifacts
-    return [_part_of(one) for one in artifacts] if all(a.kind == MESSAGE for a in artifacts) else ()
+    return [part_of(one) for one in artifacts] if all(a.kind == MESSAGE for a in artifacts) else ()
 
 
 def part_for(value: Any) -> types.Part:
@@ -94,7 +94,7 @@ def _file_of(part: types.Part) -> Artifact:
     return Artifact.new(FILE, content, path=part.filename or None)
 
 
-def _part_of(artifact: Artifact) -> types.Part:
+def part_of(artifact: Artifact) -> types.Part:
     part = _file_part(artifact.content)
     if part is None:
         part = part_for(artifact.content)

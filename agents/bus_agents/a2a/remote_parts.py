@@ -7,7 +7,7 @@ from a2a.types import a2a_pb2 as a2a
 from google.protobuf.json_format import MessageToDict, ParseDict
 
 from bus.payloads import Artifact, CustomKind, Output
-from bus_agents.a2a.parts import _part_of, content_of, part_for
+from bus_agents.a2a.parts import content_of, part_for, part_of
 
 State = a2a.TaskState
 _MOST_TEXT = 20_000  # That of a question.
@@ -23,7 +23,7 @@ def parts_of(text: str, data: Any = None, artifacts: Iterable[Artifact] = ()) ->
     parts = [a2a.Part(text=text)] if text else []
     if data is not None:
         parts.append(part_for(data))
-    return [*parts, *map(_part_of, artifacts)] or [a2a.Part(text="")]
+    return [*parts, *map(part_of, artifacts)] or [a2a.Part(text="")]
 
 
 def words_of(message: a2a.Message) -> str:
