@@ -32,6 +32,7 @@ class Team:
 
     async def asker(self, task):
         self.runs[task.text] += 1
+        self.asking = task.id
         return f"{task.text}: {await task.prompt('Publish?', ['yes', 'no'])}"
 
     async def curious(self, task):

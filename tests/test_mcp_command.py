@@ -1,5 +1,6 @@
 """`bus mcp` in its own process, on RabbitMQ, reached by the official client."""
 
+import contextlib
 import os
 import re
 import signal
@@ -10,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 from mcp import Client, StdioServerParameters, types
 
-from bus import connect
+from bus import UnknownTask, connect
 from bus_agents.mcp.command import mcp
 from mcp_team import Person, Team, call, http_client, words
 from programs.cli_driver import COMMAND, bus
@@ -20,7 +21,7 @@ from support import eventually
 @pytest.fixture
 async def team(rabbitmq):
     team = Team()
-    async with connect(agents=team.agents):
+    async with connect(agents=team.agents) as team.bus:
         yield team
 
 
@@ -58,8 +59,13 @@ async def test_http_loses_nothing_to_kill_9_and_an_empty_ledger(team, spawn, tmp
     first, found = await start(0, "first")
     url, work = found[0], {"agent": "slow", "message": "a", "idempotency_key": "k"}
 
+    async def in_history():
+        with contextlib.suppress(UnknownTask):
+            return await team.bus.handle(team.asking)
+
     async def answer_after_a_restart(*_):
         nonlocal second
+        await eventually(in_history)  # Until then, only the first ledger knows the task.
         first.kill()
         second, _ = await start(found[1], "second")
         return types.ElicitResult(action="accept", content={"answer": "no"})

@@ -21,7 +21,7 @@ _MAX_OPEN = 100
 
 def shows_forms(capabilities: types.ClientCapabilities | None) -> bool:
     """A bare `elicitation: {}` is from before there were modes, and means forms."""
-    modes = capabilities and capabilities.elicitation
+    modes = capabilities.elicitation if capabilities else None
     return modes is not None and (modes.form is not None or modes.url is None)
 
 
