@@ -16,6 +16,8 @@ from bus import NoRoute, SetupError, connect
 from bus.web import Access
 from bus_agents.a2a import server
 from bus_agents.a2a.command import a2a
+from bus_agents.tools.caller import Caller
+from bus_agents.tools.results import ToolError
 from support import agent_with, eventually, forever
 
 
@@ -186,6 +188,33 @@ async def test_only_this_agents_tasks_are_shown(client):
     with pytest.raises(errors.TaskNotFoundError):
         await client.get({"id": elsewhere.id})
     assert await client.ids() == []
+
+
+@pytest.mark.parametrize("adopted", [False, True])
+async def test_a_namesakes_children_and_owned_tasks_are_out_of_reach(client, tmp_path, adopted):
+    async def delegate(task):
+        child = await task.delegate("clerk", "hi")
+        await child.result()
+        return child.id
+
+    # Both take the gateway's name after it has started.
+    async with (
+        connect(agents=[agent_with("a2a", delegate)], ledger=str(tmp_path / "theirs")) as them,
+        them.owner("a2a") as owner,
+        connect(name="a2a") as namesake,
+    ):
+        owned = await owner.start("clerk", "ask", instance="i", assignment="a", participant="p")
+        ids = [await them.ask("a2a", "go"), owned.task_id]
+        own = await client.send("hi")
+        for task_id in ids:
+            if adopted:
+                await namesake.handle(task_id)
+            for method in ("GetTask", "CancelTask"):
+                assert (await rpc(client, method, {"id": task_id}))["error"]["code"] == -32001
+            with pytest.raises(ToolError, match="no task with that id"):
+                await Caller(namesake).handle(task_id)
+        listed = (await rpc(client, "ListTasks", {}))["result"]["tasks"]
+        assert [task["id"] for task in listed] == [own["id"]]
 
 
 async def test_bad_requests_get_their_own_errors(client, journal):

@@ -6,9 +6,11 @@ import httpx
 import pytest
 from starlette.responses import PlainTextResponse
 
-from bus import SetupError
+from bus import SetupError, connect
 from bus.web import serving
 from bus_agents.gateway import BODY_BYTES, access_from, connections
+from bus_agents.mcp.transports import serve_stdio
+from support import agent_with
 
 
 @contextlib.asynccontextmanager
@@ -76,3 +78,14 @@ async def test_a_client_cannot_have_the_gateways_own_name(memory):
     with pytest.raises(SetupError, match="change --as"):
         async with gateway("common", ["gate=g"]):
             pass
+
+
+@pytest.mark.parametrize("name", ["Anonymous", "Lead"])
+async def test_a_name_that_is_someone_elses_is_refused(memory, name):
+    async with connect(agents=[agent_with("lead", lambda task: "")]):
+        for clients, own in (([f"{name}=x"], "gate"), ([], name)):
+            with pytest.raises(SetupError, match="another name"):
+                async with connections(access_from("127.0.0.1", None, clients, ()), own):
+                    pass
+        with pytest.raises(SetupError, match="another name"):
+            await serve_stdio(name)

@@ -67,6 +67,18 @@ def access_from(
 
 
 @contextlib.asynccontextmanager
+async def connect_as(name: str) -> AsyncIterator[Bus]:
+    """Callers with one name share their tasks, so a gateway takes none that is someone else's."""
+    fix = "give --as or --client another name"
+    if name.lower() == "anonymous":
+        raise SetupError(f"'anonymous' is the name of every unnamed connection; {fix}")
+    async with connect(name=name) as bus:
+        if any(agent.name == bus.name for agent in await bus.directory()):
+            raise SetupError(f"{bus.name!r} is the name of an agent; {fix}")
+        yield bus
+
+
+@contextlib.asynccontextmanager
 async def connections(access: Access, name: str) -> AsyncIterator[Callable[[Scope], Bus]]:
     """Gives the connection for a request. Each client is a caller, so the bus keeps them apart.
 
@@ -79,7 +91,7 @@ async def connections(access: Access, name: str) -> AsyncIterator[Callable[[Scop
         names[None] = name
     async with contextlib.AsyncExitStack() as stack:
         buses = {
-            client: await stack.enter_async_context(connect(name=own))
+            client: await stack.enter_async_context(connect_as(own))
             for client, own in names.items()
         }
         yield lambda scope: buses[client_of(scope)]

@@ -25,6 +25,10 @@ SHOWN_PROMPTS = 100
 _TRIM_UPDATES_EVERY = 100
 _PRUNED_AT_ONCE = 200
 _DELETED_AT_ONCE = 16  # Each size is one more prepared statement.
+_PLAIN_ROOT = (
+    "parent IS NULL AND owned = 0"
+    " AND NOT EXISTS (SELECT 1 FROM bodies WHERE record = calls.id AND kind = 'parent')"
+)
 _IN_CONVERSATION = "(conversation = ? OR id = ?)"  # Its first task may have given it its id.
 _WORK_TABLES = ("bodies", "updates", "memos")
 
@@ -109,7 +113,9 @@ class Store:
     def result(self, record: str) -> bytes:
         return self._body(record, "result")
 
-    def set_body(self, record: str, kind: Literal["request", "result"], body: bytes) -> None:
+    def set_body(
+        self, record: str, kind: Literal["request", "result", "parent"], body: bytes
+    ) -> None:
         sql = "INSERT INTO bodies VALUES (?, ?, ?) ON CONFLICT (record, kind) DO UPDATE"
         self._write(f"{sql} SET body = excluded.body", record, kind, body)
 
@@ -243,6 +249,14 @@ class Store:
         rows = self._select(CallRow, f"{where} {order}", conversation, conversation, agent)
         return next(iter(rows), None)
 
+    def note_parent_elsewhere(self, call_id: str, parent_id: str) -> None:
+        """For an adopted child. Its row's `parent` stays empty, as that task is not here."""
+        self.set_body(call_id, "parent", parent_id.encode())
+
+    def is_root_of(self, caller: str, call_id: str) -> bool:
+        where = f"id = ? AND caller = ? AND {_PLAIN_ROOT}"
+        return bool(self._select(CallRow, where, call_id, caller))
+
     def root_call_ids(
         self,
         caller: str,
@@ -253,7 +267,7 @@ class Store:
     ) -> list[str]:
         """The open ones come first, then those that ended last."""
         sql = (
-            "SELECT id FROM calls WHERE caller = ? AND parent IS NULL"
+            f"SELECT id FROM calls WHERE caller = ? AND {_PLAIN_ROOT}"
             " AND agent = coalesce(?, agent) AND state = coalesce(?, state)"
             " AND coalesce(conversation, id) = coalesce(?, conversation, id)"
             " AND (ended_at IS NULL OR ended_at >= ?)"

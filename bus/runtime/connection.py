@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 from uuid import UUID
 
@@ -132,18 +133,20 @@ class Bus:
         return await handle.result(returns=returns)
 
     @blocking_in_threads
-    async def handle(self, task_id: UUID | str, *, operator: bool = False) -> Handle:
+    async def handle(
+        self, task_id: UUID | str, *, operator: bool = False, own_root: bool = False
+    ) -> Handle:
         """A task by its id: after a restart, or from another machine.
 
         A named connection finds only its own tasks, and owners', unless it acts as an `operator`.
+        With `own_root` it finds only a root task of this name that no owner started.
         """
-        operator = operator or self._unnamed
+        find = partial(find_task, operator=operator or self._unnamed, own_root=own_root)
         *others, last = memberships_of(self, None)
         for one in others:
             with suppress(UnknownTask):
-                participant = await one.participant(None)
-                return Handle(await find_task(participant, task_id, operator=operator))
-        return Handle(await find_task(await last.participant(None), task_id, operator=operator))
+                return Handle(await find(await one.participant(None), task_id))
+        return Handle(await find(await last.participant(None), task_id))
 
     @blocking_in_threads
     async def handles(

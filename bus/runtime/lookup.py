@@ -28,7 +28,9 @@ def checked_id(task_id: UUID | str) -> str:
         raise UnknownTask(f"{str(task_id)[:60]!r} is not a task id, which is a UUID") from None
 
 
-async def find_task(participant: Participant, task_id: UUID | str, *, operator: bool) -> Watch:
+async def find_task(
+    participant: Participant, task_id: UUID | str, *, operator: bool, own_root: bool = False
+) -> Watch:
     task_id, session = checked_id(task_id), participant.session
 
     def may_see(task_caller: str, owned: bool) -> bool:
@@ -42,6 +44,8 @@ async def find_task(participant: Participant, task_id: UUID | str, *, operator: 
         row = tx.store.get(CallRow, task_id)
         if row and not may_see(row.caller, bool(row.owned)):
             raise _unknown(session, task_id)
+        if row and own_root and not tx.store.is_root_of(participant.name, task_id):
+            raise _unknown(session, task_id)
         if row and row.ended_at is None:
             caller.attach(tx, row, row.seq)
         return row
@@ -53,9 +57,11 @@ async def find_task(participant: Participant, task_id: UUID | str, *, operator: 
     submitted = await _submission(session, task_id)
     if row is None:
         adopted = submitted and _row_for(session, submitted)
-        if not (adopted and may_see(adopted.caller, bool(adopted.owned))):
+        if not (submitted and adopted and may_see(adopted.caller, bool(adopted.owned))):
             raise _unknown(session, task_id)
-        await participant.transact(lambda tx: caller.adopt(tx, adopted))
+        if own_root and not _is_root_of(participant.name, submitted):
+            raise _unknown(session, task_id)
+        await participant.transact(partial(_adopt, row=adopted, parent_id=submitted.parent))
     watch = Watch(participant, task_id, submitted.reply_to if submitted else None)
     await watch.until(lambda row, _: row.seq >= 0, session.tuning.grace)
     return watch
@@ -90,7 +96,7 @@ async def adopt_own_tasks(participant: Participant) -> None:
             own = [
                 event
                 for event in events_in(trusted_lines(session, batch))
-                if (event.event, event.caller, event.parent) == (State.SUBMITTED, name, None)
+                if event.event == State.SUBMITTED and _is_root_of(name, event)
             ]
             if own and _speaks_for(session, batch, name):
                 adopted += await participant.transact(partial(adopt, events=own))
@@ -99,6 +105,17 @@ async def adopt_own_tasks(participant: Participant) -> None:
     for task_id in adopted:
         if (left := give_up - time.monotonic()) > 0:
             await Watch(participant, task_id).until(lambda row, _: row.seq >= 0, left)
+
+
+def _is_root_of(name: str, submitted: Event) -> bool:
+    """An agent or an owner may have the same name; its children and owned tasks are not ours."""
+    return submitted.caller == name and submitted.parent is None and not submitted.owned
+
+
+def _adopt(tx: Tx, row: CallRow, parent_id: str | None) -> None:
+    if parent_id and tx.store.get(CallRow, row.id) is None:
+        tx.store.note_parent_elsewhere(row.id, parent_id)
+    caller.adopt(tx, row)
 
 
 def _row_for(session: Session, submitted: Event) -> CallRow | None:

@@ -138,9 +138,13 @@ class Bus:
         """Delegate, then wait for the result."""
         return self.delegate(target, text, team=team, **options).result(returns=returns)
 
-    def handle(self, task_id: UUID | str, *, operator: bool = False) -> Handle:
+    def handle(
+        self, task_id: UUID | str, *, operator: bool = False, own_root: bool = False
+    ) -> Handle:
         """A task by its id: after a restart, or from another process or machine."""
-        return self._handle_from(lambda bus: bus.handle(task_id, operator=operator), operator)
+        return self._handle_from(
+            lambda bus: bus.handle(task_id, operator=operator, own_root=own_root), operator
+        )
 
     def handles(
         self,

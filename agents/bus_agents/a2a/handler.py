@@ -124,10 +124,9 @@ class AgentHandler(RequestHandler):
     async def _find(self, bus: Bus, task_id: str) -> tuple[Handle, Status]:
         if not task_id:
             raise errors.InvalidParamsError("give the task's id")
-        handle = await bus.handle(task_id)
+        handle = await bus.handle(task_id, own_root=True)
         status = await handle.status()
-        # The bus also finds owners' tasks, and those that this name gave to other agents.
-        if (status.caller, status.agent) != (bus.name, self._agent):
+        if status.agent != self._agent:
             raise errors.TaskNotFoundError
         return handle, status
 

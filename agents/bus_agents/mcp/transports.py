@@ -11,9 +11,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from bus import connect
 from bus.web import Access, client_of, serving
-from bus_agents.gateway import connections
+from bus_agents.gateway import connect_as, connections
 from bus_agents.mcp.server import BusOf, server_for
 
 PATH = "/mcp"
@@ -22,7 +21,7 @@ _SESSIONS = 1000  # For each client.
 
 async def serve_stdio(name: str) -> None:
     """Until stdin ends."""
-    async with connect(name=name) as bus, stdio_server() as (incoming, outgoing):
+    async with connect_as(name) as bus, stdio_server() as (incoming, outgoing):
         server = server_for(lambda _: bus)
         await server.run(incoming, outgoing, server.create_initialization_options())
 

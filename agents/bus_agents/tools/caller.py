@@ -98,7 +98,9 @@ class Caller:
         task_id = task_id.strip().lower()
         if not self._is_operator or await self.bus.transact(lambda db: db.get(_note(task_id))):
             with suppress(UnknownTask):
-                handle = await self.source.handle(task_id)
+                if self.task is None:
+                    return await self.bus.handle(task_id, own_root=True)
+                handle = await self.task.handle(task_id)
                 if (await handle.status()).caller == self.bus.name:  # It finds owners' tasks too.
                     return handle
         raise ToolError("NOT_FOUND", "you delegated no task with that id, or it is no longer kept")
