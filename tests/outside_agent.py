@@ -25,6 +25,7 @@ class Outside(AgentExecutor):
         self.go = asyncio.Event()
         self.instead = None  # An ASGI app that answers in the server's place.
         self.app = None
+        self.faults = {}  # By JSON-RPC method, the responses that its next calls get instead.
 
     @property
     def texts(self):
@@ -79,6 +80,20 @@ class Outside(AgentExecutor):
         await TaskUpdater(event_queue, context.task_id, context.context_id).cancel()
 
 
+def _with_faults(app, faults):
+    async def faulty(scope, receive, send):
+        unread = [await receive()]
+        body = unread[0].get("body", b"")
+
+        async def again():
+            return unread.pop() if unread else await receive()
+
+        due = [left for method, left in faults.items() if left and method.encode() in body]
+        await (due[0].pop(0) if due else app)(scope, again, send)
+
+    return faulty
+
+
 class _Server(uvicorn.Server):
     def capture_signals(self):
         return contextlib.nullcontext()
@@ -103,7 +118,8 @@ async def outside_agent(*, streaming=True, binding="JSONRPC", version="1.0"):
         handler = DefaultRequestHandler(outside, InMemoryTaskStore(), outside.card)
         routes = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=version == "0.3")
         routes = routes if binding == "JSONRPC" else create_rest_routes(handler)
-        outside.app = Starlette(routes=[*create_agent_card_routes(outside.card), *routes])
+        app = Starlette(routes=[*create_agent_card_routes(outside.card), *routes])
+        outside.app = _with_faults(app, outside.faults)
         config = uvicorn.Config(
             outside, interface="asgi3", lifespan="off", log_config=None, timeout_graceful_shutdown=1
         )

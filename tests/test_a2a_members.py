@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from bus import DeadlineExceeded, Refused, SetupError, TaskCanceled, TaskFailed, connect
 from bus.payloads import Artifact, CustomKind
-from bus_agents.a2a import a2a_agent, remote, remote_upkeep
+from bus_agents.a2a import a2a_agent, remote, remote_client, remote_upkeep
 from bus_agents.teamfile import load_team
 from insider import make_team
 from outside_agent import outside_agent
@@ -22,6 +22,7 @@ TOKEN = "s3cret-t0ken"
 def brisk(monkeypatch):
     monkeypatch.setenv("OUTSIDE_TOKEN", TOKEN)
     monkeypatch.setattr(remote_upkeep, "EVERY", 0.2)
+    monkeypatch.setattr(remote_client, "_LIST_PAUSES", [0] * len(remote_client._LIST_PAUSES))
     monkeypatch.setattr(remote, "_CARD_EVERY", 0.05)
 
 
@@ -331,3 +332,35 @@ async def test_under_a_manifest_a_cancel_crosses_and_a_handover_does_not(
             outside.go.set()
             assert await kept.result() == "did slow"
     assert outside.canceled == [outside.received[1].task_id]
+
+
+def rpc_error(code, message):
+    return JSONResponse({"jsonrpc": "2.0", "id": 1, "error": {"code": code, "message": message}})
+
+
+@pytest.mark.parametrize(
+    ("faults", "runs"),
+    [
+        ([Response(status_code=500), rpc_error(-32603, "oops")] * 2, 1),
+        ([Response(status_code=500)] * 5, 2),
+        ([Response(status_code=501)], 2),
+        ([Response(status_code=405)], 2),
+        ([rpc_error(-32601, "no such method")], 2),
+    ],
+)
+async def test_a_message_is_resent_only_if_listing_is_hopeless(memory, faults, runs):
+    async with outside_agent(streaming=False) as outside, bridge(outside) as bus:
+        outside.instead = losing_one_reply(outside, b"SendMessage")
+        outside.faults["ListTasks"] = list(faults)
+        assert await bus.ask("far", "pay") == "did pay"
+        assert (outside.texts, outside.faults["ListTasks"]) == (["pay"] * runs, [])
+
+
+async def test_a_cancel_outlasts_a_server_error(memory, outside):
+    outside.faults["CancelTask"] = [Response(status_code=500)]
+    async with bridge(outside) as bus:
+        handle = await bus.delegate("far", "slow")
+        await first_report(handle)
+        await handle.cancel()
+        assert await eventually(lambda: outside.canceled) == [outside.received[0].task_id]
+    assert outside.faults["CancelTask"] == []

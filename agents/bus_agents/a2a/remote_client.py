@@ -8,7 +8,13 @@ from collections.abc import AsyncGenerator, AsyncIterator
 import httpx
 from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
 from a2a.types import a2a_pb2 as a2a
-from a2a.utils.errors import InternalError, TaskNotCancelableError, TaskNotFoundError
+from a2a.utils.errors import (
+    InternalError,
+    MethodNotFoundError,
+    TaskNotCancelableError,
+    TaskNotFoundError,
+    UnsupportedOperationError,
+)
 
 from bus import TaskFailed
 from bus_agents.a2a.remote_http import Endpoint, Outage, elsewhere
@@ -20,6 +26,11 @@ _BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _PATIENCE = 60
 _HISTORY = 200
 _PAGES = 20
+_LIST_PAUSES = (0, 0.25, 0.5, 1, 2)  # Before each try.
+
+
+class _ServerFault(Outage):
+    """The server was reached, and failed. It may do so every time."""
 
 
 class Remote:
@@ -54,23 +65,20 @@ class Remote:
 
     async def find(self, context_id: str, message_id: str) -> a2a.Task | None:
         """The task that a message opened. Few servers drop a message that they have had before."""
-        _, client = await self._meet()
         request = a2a.ListTasksRequest(context_id=context_id)
-        try:
-            for _page in range(_PAGES):
-                async with self._calling(repeatable=False):
-                    page = await client.list_tasks(request)
-                found = next((task for task in page.tasks if has_received(task, message_id)), None)
-                if found or not page.next_page_token:
-                    return found
-                request.page_token = page.next_page_token
-        except TaskFailed as error:
-            log.info("cannot look for message %s among the remote tasks: %r", message_id, error)
+        for _page in range(_PAGES):
+            if (page := await self._list(request)) is None:
+                log.info("cannot look for message %s: the remote tasks are not listed", message_id)
+                break
+            found = next((task for task in page.tasks if has_received(task, message_id)), None)
+            if found or not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
         return None
 
     async def cancel(self, task_id: str) -> None:
         _, client = await self._meet()
-        async with self._calling(repeatable=False):
+        async with self._calling():
             with contextlib.suppress(TaskNotCancelableError, TaskNotFoundError):  # It has ended.
                 await client.cancel_task(a2a.CancelTaskRequest(id=task_id))
 
@@ -80,6 +88,25 @@ class Remote:
             return None
         client = self._factory(streaming=True).create(card)
         return self._statuses(client.subscribe(a2a.SubscribeToTaskRequest(id=task_id)))
+
+    async def _list(self, request: a2a.ListTasksRequest) -> a2a.ListTasksResponse | None:
+        """None if the server cannot list. To conclude that too soon is to run a task twice."""
+        _, client = await self._meet()
+        for pause in _LIST_PAUSES:
+            await asyncio.sleep(pause)
+            try:
+                async with self._calling():
+                    try:
+                        return await client.list_tasks(request)
+                    except Exception as error:
+                        if _is_not_offered(error):
+                            return None
+                        raise
+            except (_ServerFault, TaskFailed) as error:
+                log.info("cannot list the remote tasks: %r", error)
+                if isinstance(error, TaskFailed) and error.code == "a2a_auth":
+                    break
+        return None
 
     async def _statuses(
         self, events: AsyncIterator[a2a.StreamResponse], *known: a2a.TaskStatus
@@ -142,13 +169,26 @@ class Remote:
             raise endpoint.failure(why, "a2a_lost") from None
         except Exception as error:  # Bad JSON raises errors of many kinds in the SDK.
             words = endpoint.scrubbed(str(error)).partition("\n")[0][:500]
-            if isinstance(error, Outage) or (repeatable and _is_servers_own(error)):
+            if isinstance(error, Outage):
                 raise Outage(words) from None
+            if repeatable and _is_servers_own(error):
+                raise _ServerFault(words) from None
             why = f"{endpoint.url}: {type(error).__name__}: {words}"
             raise endpoint.failure(why, "a2a_error") from None
 
 
 def _is_servers_own(error: Exception) -> bool:
+    is_fault = _http_status(error) >= 500 or isinstance(error, InternalError)
+    return is_fault and not _is_not_offered(error)
+
+
+def _is_not_offered(error: Exception) -> bool:
+    # The SDK itself raises NotImplementedError for a call that A2A 0.3 lacks.
+    kinds = MethodNotFoundError, UnsupportedOperationError, NotImplementedError
+    status = _http_status(error)
+    return isinstance(error, kinds) or 400 <= status < 500 or status == 501
+
+
+def _http_status(error: Exception) -> int:
     cause = error.__cause__
-    is_5xx = isinstance(cause, httpx.HTTPStatusError) and cause.response.is_server_error
-    return is_5xx or isinstance(error, InternalError)
+    return cause.response.status_code if isinstance(cause, httpx.HTTPStatusError) else 0
