@@ -12,7 +12,7 @@ from a2a.utils import errors
 from click.testing import CliRunner
 
 from a2a_team import gist, make_clerk, peer, result, state, words
-from bus import NoRoute, SetupError, connect
+from bus import Handle, NoRoute, SetupError, Unreachable, connect
 from bus.web import Access
 from bus_agents.a2a import server
 from bus_agents.a2a.command import a2a
@@ -114,6 +114,34 @@ async def test_a_message_to_a_working_task_steers_it(client):
     with pytest.raises(errors.UnsupportedOperationError, match="only text"):
         await client.send({"raw": "AA=="}, taskId=task["id"])
     assert result(await client.send("left", taskId=task["id"])) == ["left"]
+
+
+async def test_steering_sent_again_answers_no_later_question(memory, monkeypatch):
+    async def work(task):
+        return [await task.steering(timeout=None), await task.prompt("Which?")]
+
+    async def steer_and_lose_the_reply(handle, text, *, key):
+        monkeypatch.setattr(Handle, "steer", steer)
+        await steer(handle, text, key=key)
+        raise Unreachable("cut off")
+
+    steer = Handle.steer
+    async with (
+        connect(agents=[agent_with("asker", work)]),
+        server.gateway("asker", Access(), 0, "a2a") as at,
+        peer(at) as client,
+    ):
+        task = await client.start("go")
+        with pytest.raises(errors.InvalidParamsError, match="65,536"):
+            await client.start("x" * 65_537, taskId=task["id"])
+        monkeypatch.setattr(Handle, "steer", steer_and_lose_the_reply)
+        with pytest.raises(errors.InternalError, match="cut off"):
+            await client.start("left", taskId=task["id"], messageId="s")
+        await eventually(lambda: client.ids(status="TASK_STATE_INPUT_REQUIRED"))
+        assert words(await client.send("left", taskId=task["id"], messageId="s")) == "Which?"
+        done = await client.send("this", taskId=task["id"])
+        assert result(done) == [["left"], "this"]
+        assert len(done["history"]) == 4
 
 
 async def test_a_context_is_a_conversation(client):

@@ -14,6 +14,7 @@ from bus_agents.a2a.views import question_of
 
 _OPENED, _STEERED = "opened", "steered"
 _LONGEST_IDS = {"messageId": 1000, "contextId": 200}
+_LONGEST_STEERING = 65_536  # As `Handle.steer` has it.
 
 
 def key_of(message: types.Message) -> str:
@@ -61,14 +62,21 @@ async def continue_task(bus: Bus, handle: Handle, status: Status, message: types
             why = f"the task is {status.state}; to go on, send its contextId with no taskId"
             raise UnsupportedOperationError(why)
         prompt = _question_for(message, status)
+        # Checked, then recorded, then sent, so that a repeat cannot answer a later question.
         if prompt is None:
+            if len(text) > _LONGEST_STEERING:
+                raise InvalidParamsError(f"steering has up to {_LONGEST_STEERING:,} characters")
+            use, exchange = _STEERED, [message]
+        else:
+            _answer_to(prompt, text)
+            use, exchange = str(prompt.id), [question_of(status, prompt), message]
+        use, is_first = await remember(bus, status, key, use, exchange)
+    if use == _STEERED and not status.done:
+        try:
             await handle.steer(text, key=key)
-            await remember(bus, status, key, _STEERED, [message])
-            return
-        _answer_to(prompt, text)  # What is refused is not recorded.
-        # Recorded before it is sent, so that a repeat cannot answer a later question.
-        exchange = [question_of(status, prompt), message]
-        use, is_first = await remember(bus, status, key, str(prompt.id), exchange)
+        except Refused as refusal:
+            if is_first or refusal.code != "ended":
+                raise
     for prompt in status.prompts:
         if str(prompt.id) == use:
             try:
