@@ -25,7 +25,7 @@ class Outside(AgentExecutor):
         self.go = asyncio.Event()
         self.instead = None  # An ASGI app that answers in the server's place.
         self.app = None
-        self.faults = {}  # By JSON-RPC method, the responses that its next calls get instead.
+        self.faults = {}  # By a word in a request, the responses that the next such get instead.
 
     @property
     def texts(self):
@@ -59,6 +59,10 @@ class Outside(AgentExecutor):
             "quit": task.cancel,
             "login": task.requires_auth,
         }
+        if text == "choose":  # It asks with the parts that it was given.
+            parts = [a2a.Part(text="which?"), *context.message.parts[1:]]
+            await task.requires_input(task.new_agent_message(parts))
+            return
         if text in endings:
             await endings[text](saying(f"because {text}"))
             return

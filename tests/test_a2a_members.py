@@ -364,3 +364,32 @@ async def test_a_cancel_outlasts_a_server_error(memory, outside):
         await handle.cancel()
         assert await eventually(lambda: outside.canceled) == [outside.received[0].task_id]
     assert outside.faults["CancelTask"] == []
+
+
+async def test_buttons_cross_unless_they_are_malformed(memory, outside):
+    warm = {"id": "w", "label": "Warm"}
+    many = [{"id": str(n), "label": "x"} for n in range(51)]
+    malformed = [7, "w", [None], [{"id": "w"}], [{"id": "", "label": "x"}], [warm, warm], many]
+    async with bridge(outside) as bus:
+        for offered, shown in [([warm], [warm]), *((one, []) for one in malformed)]:
+            handle = await bus.delegate("far", "choose", data={"buttons": offered})
+            prompt = await question(handle)
+            assert [button.model_dump() for button in prompt.buttons] == shown
+            await handle.answer(prompt.id, "w")
+            assert await handle.result() == "did w"
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_a_refused_answer_is_asked_for_again(memory, tmp_path, streaming):
+    async with outside_agent(streaming=streaming) as outside, connect(name="api") as bus:
+        async with bridge(outside, ledger=str(tmp_path)):
+            handle = await bus.delegate("far", "ask")
+            first = await question(handle)
+            outside.faults["ROLE_USER"] = [rpc_error(-32602, f"say this, not {TOKEN}")]
+            await handle.answer(first.id, "that")
+            second = await question(handle)
+            assert second.question == "The answer was refused: say this, not ***\n\nbecause ask"
+        async with bridge(outside, ledger=str(tmp_path)):
+            await handle.answer(second.id, "this")
+            assert await handle.result() == "did this"
+    assert (outside.texts, outside.canceled) == (["ask", "this"], [])

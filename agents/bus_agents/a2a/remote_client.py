@@ -1,4 +1,7 @@
-"""Single calls to an outside agent, through the SDK. Each raises only Outage or TaskFailed."""
+"""Single calls to an outside agent, through the SDK. Each raises only Outage or TaskFailed.
+
+An answer to a question may also raise Declined.
+"""
 
 import asyncio
 import contextlib
@@ -10,6 +13,7 @@ from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
 from a2a.types import a2a_pb2 as a2a
 from a2a.utils.errors import (
     InternalError,
+    InvalidParamsError,
     MethodNotFoundError,
     TaskNotCancelableError,
     TaskNotFoundError,
@@ -17,7 +21,7 @@ from a2a.utils.errors import (
 )
 
 from bus import TaskFailed
-from bus_agents.a2a.remote_http import Endpoint, Outage, elsewhere
+from bus_agents.a2a.remote_http import Declined, Endpoint, Outage, elsewhere
 from bus_agents.a2a.remote_parts import has_received, task_in
 
 log = logging.getLogger("bus")
@@ -50,7 +54,12 @@ class Remote:
         events = self._factory(streaming=True).create(card).send_message(request)
         # No time limit: a server that answers only when it is done would be asked twice.
         async with self._calling(repeatable=False, patience=None):
-            event = await anext(events, None)
+            try:
+                event = await anext(events, None)
+            except InvalidParamsError as error:
+                if not message.task_id:
+                    raise
+                raise Declined(self.endpoint.scrubbed(str(error))[:500]) from None
         if event is None:
             raise Outage("its stream ended with no answer")
         first = task_in(event)
@@ -160,7 +169,7 @@ class Remote:
         try:
             async with asyncio.timeout(patience):
                 yield
-        except TaskFailed:
+        except (TaskFailed, Declined):
             raise
         except TimeoutError:
             raise Outage(f"no answer in {patience} s") from None

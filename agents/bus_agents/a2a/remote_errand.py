@@ -14,7 +14,7 @@ from bus import Agent, Refused, Task, TaskFailed
 from bus.payloads import Output
 from bus_agents.a2a import remote_parts as parts
 from bus_agents.a2a.remote_client import Statuses
-from bus_agents.a2a.remote_http import Outage
+from bus_agents.a2a.remote_http import Declined, Outage
 from bus_agents.a2a.remote_parts import State
 from bus_agents.a2a.remote_upkeep import Ticket, Upkeep
 
@@ -59,10 +59,10 @@ class Errand:
 
     async def finish(self) -> Output:
         async with self._attending():
-            turn = 0
+            turn, refusal = 0, None
             while self._latest.status.state == State.TASK_STATE_INPUT_REQUIRED:
                 turn += 1
-                await self._converse(turn)
+                refusal = await self._converse(turn, refusal)
             state = self._latest.status.state
             if state == State.TASK_STATE_AUTH_REQUIRED:
                 why = self._said("wants a sign-in, which the bus cannot give")
@@ -72,10 +72,14 @@ class Errand:
             raise TaskFailed(self._said(f"ended the task as {word}"), code=f"a2a_{word}")
         return parts.output_of(self._latest)
 
-    async def _converse(self, turn: int) -> None:
+    async def _converse(self, turn: int, refusal: str | None) -> str | None:
+        """Gives the reason, if the outside agent refuses the answer and still asks."""
         asking = self._latest
         question = self._words(asking.status.message) or "The outside agent needs more input."
-        answer = await self._task.prompt(question, key=f"question {turn}")
+        if refusal is not None:
+            question = parts.asked_again(question, refusal)
+        buttons = parts.buttons_of(asking.status.message)
+        answer = await self._task.prompt(question, buttons, key=f"question {turn}")
         message = a2a.Message(
             message_id=self._message_id(turn),
             task_id=asking.id,
@@ -84,15 +88,24 @@ class Errand:
             parts=parts.parts_of(answer),
         )
 
+        def moved_on(now: a2a.Task) -> bool:
+            return parts.question_in(now.status) != parts.question_in(asking.status)
+
         async def answer_once() -> a2a.Task:
             now = await self._remote.get(asking.id)
-            moved_on = parts.question_in(now.status) != parts.question_in(asking.status)
-            if moved_on or parts.has_received(now, message.message_id):
+            if moved_on(now) or parts.has_received(now, message.message_id):
                 return now
-            return await self._send(message)
+            try:
+                return await self._send(message)
+            except Declined:
+                if moved_on(now := await self._remote.get(asking.id)):
+                    return now
+                raise
 
-        await self._step(f"answer {turn}", lambda: self._riding_out(answer_once))
-        await self._wait(turn, asking.status)
+        refusal = await self._step(f"answer {turn}", lambda: self._riding_out(answer_once))
+        if refusal is None:
+            await self._wait(turn, asking.status)
+        return refusal
 
     async def _open(self, message: a2a.Message) -> a2a.Task:
         upkeep, task_id, ticket = self._upkeep, self._task.id, self._ticket
@@ -180,12 +193,21 @@ class Errand:
                 told = True
             await asyncio.sleep(next(pauses))
 
-    async def _step(self, name: str, call: Callable[[], Awaitable[a2a.Task]]) -> None:
+    async def _step(self, name: str, call: Callable[[], Awaitable[a2a.Task]]) -> str | None:
+        """Records the remote task as the call gives it, or else gives why it was declined."""
+
         # The task's id is an argument so that the retry of a failed task inherits no step.
         async def run(task_id: str) -> dict[str, Any]:
-            return parts.essence(await call())
+            try:
+                return parts.essence(await call())
+            except Declined as declined:
+                return {"declined": str(declined)}
 
-        self._latest = parts.restored(await self._task.step(name, run, self._task.id))
+        recorded = await self._task.step(name, run, self._task.id)
+        if "declined" in recorded:
+            return str(recorded["declined"])
+        self._latest = parts.restored(recorded)
+        return None
 
     @contextlib.asynccontextmanager
     async def _attending(self) -> AsyncIterator[None]:

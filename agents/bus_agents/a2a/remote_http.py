@@ -16,6 +16,10 @@ class Outage(Exception):
     """The same request may work later."""
 
 
+class Declined(Exception):
+    """The server found an answer invalid. Its text is the server's reason."""
+
+
 class Endpoint:
     """The URL that the user named, and the token that is for its origin alone."""
 

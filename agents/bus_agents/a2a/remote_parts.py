@@ -1,5 +1,6 @@
 """A bus task as an A2A message, and an A2A task as a bus result. No I/O."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,10 +8,12 @@ from a2a.types import a2a_pb2 as a2a
 from google.protobuf.json_format import MessageToDict, ParseDict
 
 from bus.payloads import Artifact, CustomKind, Output
+from bus.wire.context import Button
 from bus_agents.a2a.parts import content_of, part_for, part_of
 
 State = a2a.TaskState
 _MOST_TEXT = 20_000  # That of a question.
+_MOST_BUTTONS = 50
 _ENDED = {
     State.TASK_STATE_COMPLETED,
     State.TASK_STATE_FAILED,
@@ -28,6 +31,21 @@ def parts_of(text: str, data: Any = None, artifacts: Iterable[Artifact] = ()) ->
 
 def words_of(message: a2a.Message) -> str:
     return "\n".join(part.text for part in message.parts if part.text)[:_MOST_TEXT]
+
+
+def buttons_of(message: a2a.Message) -> list[Button]:
+    """The choices that `bus a2a` sends with a question. Malformed ones leave it free text."""
+    for part in message.parts:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            offered = MessageToDict(part)["data"]["buttons"]
+            buttons = [Button(id=one["id"], label=one["label"]) for one in offered]
+            if 0 < len({button.id for button in buttons}) == len(buttons) <= _MOST_BUTTONS:
+                return buttons
+    return []
+
+
+def asked_again(question: str, refusal: str) -> str:
+    return f"The answer was refused: {refusal}\n\n{question}"[:_MOST_TEXT]
 
 
 def has_ended(status: a2a.TaskStatus) -> bool:
