@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import traceback
 
 import pytest
@@ -10,6 +11,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from bus import DeadlineExceeded, Refused, SetupError, TaskCanceled, TaskFailed, connect
 from bus.payloads import Artifact, CustomKind
 from bus_agents.a2a import a2a_agent, remote, remote_client, remote_upkeep
+from bus_agents.a2a.remote_http import Endpoint
 from bus_agents.teamfile import load_team
 from insider import make_team
 from outside_agent import outside_agent
@@ -393,3 +395,12 @@ async def test_a_refused_answer_is_asked_for_again(memory, tmp_path, streaming):
             await handle.answer(second.id, "this")
             assert await handle.result() == "did this"
     assert (outside.texts, outside.canceled) == (["ask", "this"], [])
+
+
+async def test_a_silent_connection_is_probed(outside):
+    async with Endpoint(outside.url, None).client() as http, http.stream("GET", outside.url) as got:
+        line = got.extensions["network_stream"].get_extra_info("socket")
+        idle = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE
+        assert line.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert line.getsockopt(socket.IPPROTO_TCP, idle) == 15
+        assert line.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 5

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from collections.abc import AsyncIterator
 
 import httpx
@@ -10,6 +11,8 @@ from bus import SetupError, TaskFailed
 
 MAX_RESPONSE = 16 * 1024 * 1024
 _COMES_BACK = {408, 429, 502, 503, 504}
+# A send has no time limit, so only probes find a peer that vanished. macOS says TCP_KEEPALIVE.
+_PROBING = {"TCP_KEEPIDLE": 15, "TCP_KEEPALIVE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
 class Outage(Exception):
@@ -60,7 +63,8 @@ class _Guard(httpx.AsyncHTTPTransport):
 
     def __init__(self, endpoint: Endpoint) -> None:
         # Each open task may hold a stream, and a cancel must not wait behind those.
-        super().__init__(limits=httpx.Limits(max_connections=None, max_keepalive_connections=16))
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=16)
+        super().__init__(limits=limits, socket_options=_keepalive())
         self._endpoint = endpoint
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -118,6 +122,12 @@ def _fault_in(response: httpx.Response, endpoint: Endpoint) -> Exception | None:
         why = f"{endpoint.url} compresses its answers unasked; make it heed Accept-Encoding"
         return endpoint.failure(why, "a2a_error")
     return None
+
+
+def _keepalive() -> list[tuple[int, int, int]]:
+    known = {name: value for name, value in _PROBING.items() if hasattr(socket, name)}
+    timing = [(socket.IPPROTO_TCP, getattr(socket, name), value) for name, value in known.items()]
+    return [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *timing]
 
 
 def _outage(error: httpx.TransportError) -> Outage:
