@@ -12,7 +12,7 @@ from a2a.utils import errors
 from click.testing import CliRunner
 
 from a2a_team import gist, make_clerk, peer, result, state, words
-from bus import Handle, NoRoute, SetupError, Unreachable, connect
+from bus import Handle, NoRoute, SetupError, Tuning, Unreachable, connect
 from bus.web import Access
 from bus_agents.a2a import server
 from bus_agents.a2a.command import a2a
@@ -356,6 +356,16 @@ async def test_handles_lists_a_names_tasks_from_any_ledger(memory, any_ledger, t
             ]
             assert len(await bus.handles(conversation="c", state="completed")) == 1
             assert await bus.handles(since=datetime.now(UTC)) == []
+
+
+async def test_handles_filters_by_the_state_that_is_shown(memory):
+    async with connect(agents=[agent_with("away", lambda task: "")]):
+        pass
+    async with connect(name="me", tuning=Tuning(grace=0.1)) as bus:
+        stopped, waiting = [await bus.delegate("away", text) for text in "ab"]
+        assert (await stopped.cancel()).unconfirmed
+        assert [handle.id for handle in await bus.handles(state="canceled")] == [stopped.id]
+        assert [handle.id for handle in await bus.handles(state="submitted")] == [waiting.id]
 
 
 async def test_clients_stay_apart_and_a_kill_loses_nothing(rabbitmq, journal, spawn, tmp_path):

@@ -257,24 +257,27 @@ class Store:
         where = f"id = ? AND caller = ? AND {_PLAIN_ROOT}"
         return bool(self._select(CallRow, where, call_id, caller))
 
-    def root_call_ids(
+    def root_calls(
         self,
         caller: str,
         agent: str | None,
         conversation: str | None,
         state: str | None,
         since: float,
-    ) -> list[str]:
-        """The open ones come first, then those that ended last."""
+    ) -> list[tuple[str, bool]]:
+        """Ids, and whether each is open: those first, then those that ended last.
+
+        `state` leaves out no open one, whose status may differ from what is stored.
+        """
         sql = (
-            f"SELECT id FROM calls WHERE caller = ? AND {_PLAIN_ROOT}"
-            " AND agent = coalesce(?, agent) AND state = coalesce(?, state)"
+            f"SELECT id, ended_at FROM calls WHERE caller = ? AND {_PLAIN_ROOT}"
+            " AND agent = coalesce(?, agent) AND (ended_at IS NULL OR state = coalesce(?, state))"
             " AND coalesce(conversation, id) = coalesce(?, conversation, id)"
             " AND (ended_at IS NULL OR ended_at >= ?)"
             " ORDER BY ended_at DESC NULLS FIRST, deadline DESC, id"
         )
         found = self._read(sql, (caller, agent, state, conversation, since))
-        return [call_id for (call_id,) in found]
+        return [(call_id, ended_at is None) for call_id, ended_at in found]
 
     def awaiting_ruling(self, limit: int) -> list[CallRow]:
         return self._select(CallRow, "ruling_due = 1 ORDER BY ruled_at LIMIT ?", limit)

@@ -171,9 +171,15 @@ class Bus:
         await adopt_own_tasks(participant)
         async with self._session.in_time("cannot list the tasks", participant.ledger):
             found = await participant.transact(
-                lambda tx: tx.store.root_call_ids(participant.name, *wanted)
+                lambda tx: tx.store.root_calls(participant.name, *wanted)
             )
-        return [Handle(Watch(participant, task_id)) for task_id in found]
+        handles = []
+        for task_id, is_open in found:
+            handle = Handle(Watch(participant, task_id))
+            with suppress(UnknownTask):  # It may have been forgotten since.
+                if not (state and is_open) or (await handle.status()).state is State(state):
+                    handles.append(handle)
+        return handles
 
     @blocking_in_threads
     async def transact(self, function: Callable[[Transaction], T]) -> T:
