@@ -74,6 +74,9 @@ class Outside(AgentExecutor):
         parts = [a2a.Part(text="did "), a2a.Part(text=text)]
         if text == "mirror":
             parts = context.message.parts[1:]
+        if text == "echo":
+            await task.complete(task.new_agent_message(list(context.message.parts[1:])))
+            return
         if text == "files":
             parts += [a2a.Part(url=f"{self.url}/file"), a2a.Part(raw=b"\0\1", filename="a.bin")]
         await task.add_artifact(list(parts), name="answer")

@@ -1,6 +1,7 @@
 """An outside A2A agent as a member of a team, against the SDK's own server."""
 
 import asyncio
+import base64
 import logging
 import socket
 import traceback
@@ -404,3 +405,22 @@ async def test_a_silent_connection_is_probed(outside):
         assert line.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         assert line.getsockopt(socket.IPPROTO_TCP, idle) == 15
         assert line.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 5
+
+
+async def test_an_echoed_token_reaches_no_caller(memory, outside):
+    def note(content):
+        return Artifact.new(CustomKind(name="note"), content, path="a")
+
+    async with bridge(outside) as bus:
+        for way in ["echo", "mirror"]:  # In the last message, and in an artifact.
+            assert await bus.ask("far", way, data={TOKEN: [f"a {TOKEN}"]}) == {"***": ["a ***"]}
+            assert await bus.ask("far", way, artifacts=[note(TOKEN[:4]), note(TOKEN[4:])]) == "***"
+        file = note({"media_type": "", "base64": base64.b64encode(TOKEN.encode()).decode()})
+        status = await (await bus.delegate("far", "mirror", artifacts=[file])).wait(30)
+        assert base64.b64decode(status.output.artifacts[0].content["base64"]) == b"***"
+
+        handle = await bus.delegate("far", "choose", artifacts=[note(TOKEN)])
+        prompt = await question(handle)
+        assert prompt.question == "which?\n***"
+        await handle.answer(prompt.id, "this")
+        assert await handle.result() == "did this"

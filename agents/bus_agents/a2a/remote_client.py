@@ -23,6 +23,7 @@ from a2a.utils.errors import (
 from bus import TaskFailed
 from bus_agents.a2a.remote_http import Declined, Endpoint, Outage, elsewhere
 from bus_agents.a2a.remote_parts import has_received, task_in
+from bus_agents.a2a.remote_scrubbing import scrub_all
 
 log = logging.getLogger("bus")
 Statuses = AsyncGenerator[a2a.TaskStatus]
@@ -62,7 +63,7 @@ class Remote:
                 raise Declined(self.endpoint.scrubbed(str(error))[:500]) from None
         if event is None:
             raise Outage("its stream ended with no answer")
-        first = task_in(event)
+        first = self._scrubbed(task_in(event))
         statuses = self._statuses(events, a2a.TaskStatus(), first.status)
         await anext(statuses)  # Only a generator that has begun can close what it holds.
         return first, statuses
@@ -70,7 +71,8 @@ class Remote:
     async def get(self, task_id: str) -> a2a.Task:
         _, client = await self._meet()
         async with self._calling():
-            return await client.get_task(a2a.GetTaskRequest(id=task_id, history_length=_HISTORY))
+            task = await client.get_task(a2a.GetTaskRequest(id=task_id, history_length=_HISTORY))
+        return self._scrubbed(task)
 
     async def find(self, context_id: str, message_id: str) -> a2a.Task | None:
         """The task that a message opened. Few servers drop a message that they have had before."""
@@ -81,7 +83,7 @@ class Remote:
                 break
             found = next((task for task in page.tasks if has_received(task, message_id)), None)
             if found or not page.next_page_token:
-                return found
+                return found and self._scrubbed(found)
             request.page_token = page.next_page_token
         return None
 
@@ -129,7 +131,7 @@ class Remote:
                     event = await anext(events, None)
                 if event is None:
                     return
-                yield task_in(event).status
+                yield self._scrubbed(task_in(event)).status
 
     async def _meet(self) -> tuple[a2a.AgentCard, Client]:
         if self._met is None:
@@ -141,6 +143,10 @@ class Remote:
                 self._keep_our_interfaces(card)
                 self._met = card, self._factory(streaming=False).create(card)
         return self._met
+
+    def _scrubbed(self, task: a2a.Task) -> a2a.Task:
+        scrub_all(task, self.endpoint.scrubbed)
+        return task
 
     def _keep_our_interfaces(self, card: a2a.AgentCard) -> None:
         spoken = [one for one in card.supported_interfaces if one.protocol_binding in _BINDINGS]
