@@ -303,6 +303,17 @@ async def test_a_stop_tells_a_waiting_client_to_send_again(url, journal):
             await sending
 
 
+async def test_a_stop_ends_an_open_stream_with_its_reason(url, caplog):
+    async with contextlib.AsyncExitStack() as stack:
+        async with server.gateway("clerk", Access(), 0, "brief") as at:
+            client = await stack.enter_async_context(peer(at))
+            stream = client.subscribe(await client.send("ask"))
+            await anext(stream)
+        with pytest.raises(errors.InternalError, match="the gateway is stopping"):
+            await anext(stream)
+    assert not [record for record in caplog.records if record.exc_info]
+
+
 async def test_the_shared_guards_apply(client):
     for headers in ({"host": "other.invalid"}, {"origin": "http://other.invalid"}):
         assert (await client.http.post(client.url, json={}, headers=headers)).status_code == 403

@@ -1,5 +1,6 @@
 """The A2A methods, each done on the bus in the client's own name."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Iterator
 from typing import NoReturn
@@ -25,8 +26,9 @@ _NO_PUSH = "this agent sends no push notifications; use SubscribeToTask or GetTa
 
 
 class AgentHandler(RequestHandler):
-    def __init__(self, agent: str) -> None:
+    def __init__(self, agent: str, stopping: asyncio.Event) -> None:
         self._agent = agent
+        self._stopping = stopping
 
     async def on_message_send(
         self, params: types.SendMessageRequest, context: ServerCallContext
@@ -58,7 +60,9 @@ class AgentHandler(RequestHandler):
             yield task
             if params.message.task_id and (status.done or status.prompts):
                 return
-            async for change in changes(handle, status, after=after, until_asked=True):
+            async for change in changes(
+                handle, status, self._stopping, after=after, until_asked=True
+            ):
                 yield change
 
     async def on_subscribe_to_task(
@@ -70,7 +74,9 @@ class AgentHandler(RequestHandler):
                 why = f"the task is {status.state}, so nothing more will happen; use GetTask"
                 raise errors.UnsupportedOperationError(why)
             yield await _shown(bus, status)
-            async for change in changes(handle, status, after=status.seq, until_asked=False):
+            async for change in changes(
+                handle, status, self._stopping, after=status.seq, until_asked=False
+            ):
                 yield change
 
     async def on_get_task(

@@ -23,6 +23,7 @@ from starlette.types import Scope
 from bus import AgentInfo, Bus, BusError, NoRoute, connect
 from bus.web import Access, serving
 from bus_agents.a2a.handler import CONNECTION, AgentHandler
+from bus_agents.a2a.streams import STOPPING
 from bus_agents.a2a.views import card_of
 from bus_agents.gateway import connections
 
@@ -63,7 +64,7 @@ def _app(
     *,
     needs_token: bool,
 ) -> Starlette:
-    (rpc,) = create_jsonrpc_routes(AgentHandler(agent), "/", _Contexts(connection_for))
+    (rpc,) = create_jsonrpc_routes(AgentHandler(agent, stopping), "/", _Contexts(connection_for))
 
     async def card(request: Request) -> Response:
         try:
@@ -91,8 +92,7 @@ def _app(
             if answering.done():
                 response: Response = answering.result()
                 return response
-            stopped = InternalError("the gateway is stopping; send the same request again later")
-            return JSONResponse(build_error_response(None, stopped), 503)
+            return JSONResponse(build_error_response(None, InternalError(STOPPING)), 503)
         finally:
             for wait in waits:
                 wait.cancel()
