@@ -10,7 +10,7 @@ from uuid import UUID, uuid4, uuid5
 
 from a2a.types import a2a_pb2 as a2a
 
-from bus import Agent, Refused, Task, TaskFailed
+from bus import Agent, InvalidMessage, Refused, Task, TaskFailed
 from bus.payloads import Output
 from bus_agents.a2a import remote_parts as parts
 from bus_agents.a2a.remote_client import Statuses
@@ -75,11 +75,7 @@ class Errand:
     async def _converse(self, turn: int, refusal: str | None) -> str | None:
         """Gives the reason, if the outside agent refuses the answer and still asks."""
         asking = self._latest
-        question = self._words(asking.status.message) or "The outside agent needs more input."
-        if refusal is not None:
-            question = parts.asked_again(question, refusal)
-        buttons = parts.buttons_of(asking.status.message)
-        answer = await self._task.prompt(question, buttons, key=f"question {turn}")
+        answer = await self._ask(turn, refusal)
         message = a2a.Message(
             message_id=self._message_id(turn),
             task_id=asking.id,
@@ -106,6 +102,16 @@ class Errand:
         if refusal is None:
             await self._wait(turn, asking.status)
         return refusal
+
+    async def _ask(self, turn: int, refusal: str | None) -> str:
+        asked, key = self._latest.status.message, f"question {turn}"
+        question = self._words(asked) or "The outside agent needs more input."
+        if refusal is not None:
+            question = parts.asked_again(question, refusal)
+        try:
+            return await self._task.prompt(question, parts.buttons_of(asked), key=key)
+        except InvalidMessage:  # Malformed buttons.
+            return await self._task.prompt(question, key=key)
 
     async def _open(self, message: a2a.Message) -> a2a.Task:
         upkeep, task_id, ticket = self._upkeep, self._task.id, self._ticket

@@ -8,12 +8,10 @@ from a2a.types import a2a_pb2 as a2a
 from google.protobuf.json_format import MessageToDict, ParseDict
 
 from bus.payloads import Artifact, CustomKind, Output
-from bus.wire.context import Button
 from bus_agents.a2a.parts import content_of, part_for, part_of
 
 State = a2a.TaskState
 _MOST_TEXT = 20_000  # That of a question.
-_MOST_BUTTONS = 50
 _ENDED = {
     State.TASK_STATE_COMPLETED,
     State.TASK_STATE_FAILED,
@@ -33,14 +31,11 @@ def words_of(message: a2a.Message) -> str:
     return "\n".join(part.text for part in message.parts if part.text)[:_MOST_TEXT]
 
 
-def buttons_of(message: a2a.Message) -> list[Button]:
-    """The choices that `bus a2a` sends with a question. Malformed ones leave it free text."""
+def buttons_of(message: a2a.Message) -> list[tuple[str, str]]:
+    """The choices that `bus a2a` sends with a question. `Task.prompt` checks their values."""
     for part in message.parts:
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            offered = MessageToDict(part)["data"]["buttons"]
-            buttons = [Button(id=one["id"], label=one["label"]) for one in offered]
-            if 0 < len({button.id for button in buttons}) == len(buttons) <= _MOST_BUTTONS:
-                return buttons
+            return [(one["id"], one["label"]) for one in MessageToDict(part)["data"]["buttons"]]
     return []
 
 
