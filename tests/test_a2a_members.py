@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from bus import DeadlineExceeded, Refused, SetupError, TaskCanceled, TaskFailed, connect
 from bus.payloads import Artifact, CustomKind
-from bus_agents.a2a import a2a_agent, remote, remote_client, remote_upkeep
+from bus_agents.a2a import a2a_agent, remote, remote_client, remote_errand, remote_upkeep
 from bus_agents.a2a.remote_http import Endpoint
 from bus_agents.teamfile import load_team
 from insider import make_team
@@ -424,3 +424,30 @@ async def test_an_echoed_token_reaches_no_caller(memory, outside):
         assert prompt.question == "which?\n***"
         await handle.answer(prompt.id, "this")
         assert await handle.result() == "did this"
+
+
+@pytest.mark.parametrize("code", ["a2a_canceled", "a2a_lost"])
+async def test_an_end_during_a_question_survives_a_replay(
+    memory, outside, tmp_path, monkeypatch, code
+):
+    monkeypatch.setattr(remote_errand, "_WATCH_EVERY", 0.05)
+    async with connect(name="api") as bus:
+        with monkeypatch.context() as first_run:
+            # It stops between closing the question and recording why.
+            first_run.setattr(remote_errand.Errand, "_take_turn", lambda *_: asyncio.Event().wait())
+            first_run.setenv("BUS_TUNING", "drain=0.2")
+            async with bridge(outside, ledger=str(tmp_path)):
+                handle = await bus.delegate("far", "ask")
+                await question(handle)
+                if code == "a2a_lost":
+                    outside.faults["GetTask"] = [rpc_error(-32001, "no such task")] * 100
+                else:
+                    async with Endpoint(outside.url, None).client() as http:
+                        other = remote_client.Remote(Endpoint(outside.url, None), http)
+                        await other.cancel(outside.received[0].task_id)
+                status = await reaches(handle, lambda status: not status.prompts)
+                assert not status.done
+        async with bridge(outside, ledger=str(tmp_path)):
+            with pytest.raises(TaskFailed) as caught:
+                await handle.result()
+    assert (caught.value.code, outside.texts) == (code, ["ask"])

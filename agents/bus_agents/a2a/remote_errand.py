@@ -23,6 +23,7 @@ T = TypeVar("T")
 _NAMESPACE = UUID("5d0c7f0e-3b0a-4a55-9a53-0e6f4c1d2a2a")
 _MOST_REPORTS = 100_000
 _LAST_WAIT = 10
+_WATCH_EVERY = 5.0
 
 
 class Errand:
@@ -75,7 +76,9 @@ class Errand:
     async def _converse(self, turn: int, refusal: str | None) -> str | None:
         """Gives the reason, if the outside agent refuses the answer and still asks."""
         asking = self._latest
-        answer = await self._ask(turn, refusal)
+        answer = await _unless(self._ending(asking.id), self._ask(turn, refusal))
+        if answer is None:
+            return await self._take_turn(turn, lambda: self._remote.get(asking.id))
         message = a2a.Message(
             message_id=self._message_id(turn),
             task_id=asking.id,
@@ -98,10 +101,27 @@ class Errand:
                     return now
                 raise
 
-        refusal = await self._step(f"answer {turn}", lambda: self._riding_out(answer_once))
+        return await self._take_turn(turn, answer_once)
+
+    async def _take_turn(self, turn: int, call: Callable[[], Awaitable[a2a.Task]]) -> str | None:
+        """The step has one name, answered or not, so a replay keeps to what was recorded."""
+        asked = self._latest.status
+        refusal = await self._step(f"answer {turn}", lambda: self._riding_out(call))
         if refusal is None:
-            await self._wait(turn, asking.status)
+            await self._wait(turn, asked)
         return refusal
+
+    async def _ending(self, remote_id: str) -> None:
+        """No step, which would hold a place. An end is for good, so a replay sees it again."""
+        while True:
+            await asyncio.sleep(_WATCH_EVERY)
+            try:
+                if parts.has_ended((await self._remote.get(remote_id)).status):
+                    return
+            except (Outage, TaskFailed) as error:
+                if isinstance(error, TaskFailed) and error.code == "a2a_lost":
+                    return
+                log.debug("cannot watch the remote task of %s: %r", self._task.id, error)
 
     async def _ask(self, turn: int, refusal: str | None) -> str:
         asked, key = self._latest.status.message, f"question {turn}"
@@ -237,6 +257,24 @@ class Errand:
     def _said(self, what: str) -> str:
         words = self._words(self._latest.status.message)
         return f"{self._endpoint.url} {what}" + (f": {words}" if words else "")
+
+
+async def _unless(event: Awaitable[None], work: Awaitable[T]) -> T | None:
+    """Gives up on the work if the event comes first. The work stays in the handler's own task."""
+    watching = asyncio.ensure_future(event)
+    waiting = True
+    try:
+        async with asyncio.timeout(None) as limit:
+            watching.add_done_callback(lambda _: limit.reschedule(0) if waiting else None)
+            return await work
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        watching.result()
+        return None
+    finally:
+        waiting = False
+        watching.cancel()
 
 
 async def _outliving(work: Awaitable[T]) -> T:
