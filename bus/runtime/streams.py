@@ -13,7 +13,7 @@ from bus.wire.topology import Queue, to_queue
 
 MARK = b'{"v":1,"kind":"mark"}\n'
 _PREFETCH = 200
-_ACK_WITHIN = 2
+_ACK_WITHIN = 0.25
 _LOOK_UP_EVERY = 0.2
 
 
