@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from itertools import takewhile
-from typing import cast
 from uuid import uuid4
 
 import aiormq
@@ -120,7 +119,7 @@ class _Window:
             _fail(confirm, Unroutable(frame.routing_key))
 
     def _confirmed(self, frame: Confirm) -> None:
-        last = cast(int, frame.delivery_tag)
+        last = frame.delivery_tag
         refused = isinstance(frame, spec.Basic.Nack)
         for tag in list(takewhile(last.__ge__, self._by_tag)) if frame.multiple else [last]:
             confirm = self._release(tag)
