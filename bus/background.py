@@ -42,7 +42,7 @@ class Background:
 
 
 async def within(seconds: float | None, future: asyncio.Future[T]) -> T:
-    """`asyncio.timeout` at a third of the cost, for a future that nobody else awaits."""
+    """A lighter `asyncio.timeout`, for a future that nobody else awaits."""
     if seconds is None or future.done():
         return await future
     timer = future.get_loop().call_later(seconds, _time_out, future)
