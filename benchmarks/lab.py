@@ -15,8 +15,9 @@ import aio_pika
 
 from benchmarks.figures import Figure, Wrong, expect
 from benchmarks.processes import POLL, Launch, Process, python
-from bus import Bus, Tuning, connect
+from bus import Bus, connect
 from bus.runtime.connection import memberships_of
+from bus.settings import tuning_from
 from bus.wire.topology import Topology
 
 T = TypeVar("T")
@@ -119,7 +120,7 @@ class Team:
             name=name,
             team=self.name,
             ledger=self.ledger,
-            tuning=Tuning.parse(self.tuning),
+            tuning=tuning_from(self.tuning),
             trust=self.trust,
         ) as bus:
             participant = await memberships_of(bus, None)[0].participant(None)

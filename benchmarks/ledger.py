@@ -77,7 +77,7 @@ async def _lookups(bus: Bus, stranger: Bus, ids: list[str]) -> list[Figure]:
         expect((handle.id, await handle.result()), (ids[number], str(number)), "the same task")
 
     async def by_id(number: int) -> None:
-        handle = await stranger.handle(ids[number], operator=True)
+        handle = await stranger.handle(ids[number], scope="team")
         expect(await handle.result(), str(number), "the stored result")
 
     figures = []

@@ -60,7 +60,7 @@ async def _cases(team: Team, bus: Bus) -> dict[str, float]:
 async def _cancel(bus: Bus) -> float:
     """One child is running, and the other is queued."""
     root = await bus.delegate("lead")
-    children = [await bus.handle(one, operator=True) for one in (await _progress(root)).split()]
+    children = [await bus.handle(one, scope="team") for one in (await _progress(root)).split()]
     began = time.monotonic()
     ended = await asyncio.gather(root.cancel(), *(child.wait() for child in children))
     expect([status.state for status in ended], ["canceled"] * 3, "the states")

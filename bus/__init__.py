@@ -21,10 +21,10 @@ from bus.errors import (
 if TYPE_CHECKING:
     from bus.rules.routing import AgentInfo
     from bus.runtime.agent import Agent
+    from bus.runtime.connect import connect
     from bus.runtime.connection import Bus
-    from bus.runtime.conversation import Exchange
+    from bus.runtime.conversation import EarlierTask
     from bus.runtime.handle import Handle
-    from bus.runtime.lifetime import connect
     from bus.runtime.logs import add_log_fields
     from bus.runtime.owner import Admission, Outcome, Owner
     from bus.runtime.retry import Retry
@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from bus.runtime.task import Task
     from bus.runtime.writes import Transaction
     from bus.settings import Tuning
-    from bus.wire.context import Assignment, Budget, Origin, Prompt, Route, State
     from bus.wire.envelope import AgentEndpoint, AgentMessage, DeliveryMode, MessageType
     from bus.wire.payloads import Expectations
+    from bus.wire.task import Assignment, Budget, Button, ModelRoute, Origin, Prompt, State
 
 __all__ = [
     "Admission",
@@ -47,14 +47,16 @@ __all__ = [
     "Budget",
     "Bus",
     "BusError",
+    "Button",
     "Conflict",
     "DeadlineExceeded",
     "DeliveryMode",
-    "Exchange",
+    "EarlierTask",
     "Expectations",
     "Handle",
     "InvalidMessage",
     "MessageType",
+    "ModelRoute",
     "NoRoute",
     "Origin",
     "Outcome",
@@ -63,7 +65,6 @@ __all__ = [
     "Prompt",
     "Refused",
     "Retry",
-    "Route",
     "SetupError",
     "State",
     "Status",
@@ -84,9 +85,9 @@ _ON_USE = {
     "bus.rules.routing": ("AgentInfo",),
     "bus.runtime.agent": ("Agent",),
     "bus.runtime.connection": ("Bus",),
-    "bus.runtime.conversation": ("Exchange",),
+    "bus.runtime.conversation": ("EarlierTask",),
     "bus.runtime.handle": ("Handle",),
-    "bus.runtime.lifetime": ("connect",),
+    "bus.runtime.connect": ("connect",),
     "bus.runtime.logs": ("add_log_fields",),
     "bus.runtime.owner": ("Admission", "Outcome", "Owner"),
     "bus.runtime.retry": ("Retry",),
@@ -95,7 +96,7 @@ _ON_USE = {
     "bus.runtime.task": ("Task",),
     "bus.runtime.writes": ("Transaction",),
     "bus.settings": ("Tuning",),
-    "bus.wire.context": ("Assignment", "Budget", "Origin", "Prompt", "Route", "State"),
+    "bus.wire.task": ("Assignment", "Budget", "Button", "Origin", "Prompt", "ModelRoute", "State"),
     "bus.wire.envelope": ("AgentEndpoint", "AgentMessage", "DeliveryMode", "MessageType"),
     "bus.wire.payloads": ("Expectations",),
 }

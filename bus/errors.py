@@ -8,7 +8,7 @@ from uuid import UUID
 class BusError(Exception):
     """The base of every error here. `agent` and `task_id` say where it happened."""
 
-    default_code: ClassVar[str] = "error"
+    code: str = "error"
     _details: ClassVar[tuple[str, ...]] = ()  # The attributes that travel with it, as JSON.
 
     def __init__(
@@ -21,7 +21,7 @@ class BusError(Exception):
     ) -> None:
         super().__init__(message)
         self.message = message
-        self.code = code or self.default_code
+        self.code = code or type(self).code
         self.agent = agent
         self.task_id = None if task_id is None else str(task_id)
 
@@ -34,31 +34,31 @@ class BusError(Exception):
 class InvalidMessage(BusError, ValueError):
     """A message, value or argument that the bus cannot carry. Nothing was sent."""
 
-    default_code = "invalid_message"
+    code = "invalid_message"
 
 
 class SetupError(BusError):
     """A setting, ledger or broker that cannot work until someone changes it."""
 
-    default_code = "setup"
+    code = "setup"
 
 
 class NoRoute(BusError):
     """No agent matches the target. Nothing ran."""
 
-    default_code = "no_route"
+    code = "no_route"
 
 
 class Refused(BusError):
     """The work was turned down, and none of it ran. `code` names the rule."""
 
-    default_code = "refused"
+    code = "refused"
 
 
 class Vetoed(Refused):
     """Raise it in a `write=` function, to open no task and to write nothing."""
 
-    default_code = "vetoed"
+    code = "vetoed"
 
 
 class Unreachable(BusError):
@@ -67,20 +67,20 @@ class Unreachable(BusError):
     `may_arrive` is false only when the message is certain never to be delivered.
     """
 
-    default_code = "unreachable"
+    code = "unreachable"
     may_arrive: bool = False
 
 
 class UnknownTask(BusError):
     """No task has this id, or it is no longer kept."""
 
-    default_code = "unknown_task"
+    code = "unknown_task"
 
 
 class Conflict(BusError):
     """A key or a step name was used again for something else."""
 
-    default_code = "conflict"
+    code = "conflict"
 
 
 class TaskFailed(BusError):
@@ -89,7 +89,7 @@ class TaskFailed(BusError):
     `broken` has the name and the message of each expectation that the result did not meet.
     """
 
-    default_code = "task_failed"
+    code = "task_failed"
     _details = ("broken",)
     broken: Sequence[Sequence[str]] = ()
     error_type: str | None = None
@@ -98,7 +98,7 @@ class TaskFailed(BusError):
 class TaskCanceled(BusError):
     """The task was canceled or skipped. `unconfirmed` means that its agent has not said so yet."""
 
-    default_code = "canceled"
+    code = "canceled"
     _details = ("by", "reason")
     by: str | None = None
     reason: str | None = None
@@ -113,5 +113,5 @@ class TaskCanceled(BusError):
 class DeadlineExceeded(BusError):
     """Time ran out. `unconfirmed` means that the agent has not said so yet."""
 
-    default_code = "deadline_exceeded"
+    code = "deadline_exceeded"
     unconfirmed: bool = False

@@ -48,20 +48,20 @@ class Tuning:
                 kind = "a whole number" if whole else "a number"
                 raise SetupError(f"tuning {name} must be {kind} above 0, up to {ceiling:,}")
 
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """From `heartbeat=1,drain=30`."""
-        known = {setting.name: setting.type for setting in fields(cls)}
-        values: dict[str, Any] = {}
-        for pair in filter(str.strip, text.split(",")):
-            name, _, number = (part.strip().lower() for part in pair.partition("="))
-            if name not in known:
-                raise SetupError(f"unknown tuning {name!r}; use any of {', '.join(known)}")
-            try:
-                values[name] = int(number) if known[name] is int else float(number)
-            except ValueError:
-                values[name] = math.nan
-        return cls(**values)
+
+def tuning_from(text: str) -> Tuning:
+    """From `heartbeat=1,drain=30`."""
+    known = {setting.name: setting.type for setting in fields(Tuning)}
+    values: dict[str, Any] = {}
+    for pair in filter(str.strip, text.split(",")):
+        name, _, number = (part.strip().lower() for part in pair.partition("="))
+        if name not in known:
+            raise SetupError(f"unknown tuning {name!r}; use any of {', '.join(known)}")
+        try:
+            values[name] = int(number) if known[name] is int else float(number)
+        except ValueError:
+            values[name] = math.nan
+    return Tuning(**values)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Settings:
                 "in the same order, or unset BUS_TEAM"
             )
         place = os.fspath(ledger or _variable("BUS_LEDGER") or _default_ledger(urls))
-        tuning = tuning or Tuning.parse(_variable("BUS_TUNING"))
+        tuning = tuning or tuning_from(_variable("BUS_TUNING"))
         return [cls(urls, name, place, tuning, at) for name, at in zip_longest(teams, folders)]
 
     @property

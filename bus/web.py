@@ -10,7 +10,7 @@ from bus.ops.guard import Access, Guard, client_of
 __all__ = ["Access", "client_of", "serving"]
 
 
-def serving(app: ASGIApp, access: Access, port: int) -> AbstractAsyncContextManager[str]:
+def serving(app: ASGIApp, access: Access, *, port: int) -> AbstractAsyncContextManager[str]:
     """Serves until the block ends, and yields the URL. The app's own lifespan is not run.
 
     Each request's Host, Origin, token and size are checked first. Port 0 takes any free one.

@@ -39,7 +39,7 @@ async def start(
 
 @app.get("/reports/{task_id}")
 async def collect(request: Request, task_id: UUID, wait: Annotated[float, Query(ge=0, le=30)] = 0):
-    handle = await request.state.bus.handle(task_id)
+    handle = await request.state.bus.handle(task_id, scope="roots")
     status = await handle.wait(wait)
     error = status.error.code if status.error else None
     return {"state": status.state, "result": status.value, "error": error}

@@ -42,7 +42,7 @@ def make_clerk():
             case "chat":
                 return Output.new(artifacts=[Artifact.new(CustomKind(name="message"), "hello")])
             case "recall":
-                return [exchange.text for exchange in task.exchanges]
+                return [one.text for one in task.earlier]
             case "who":
                 return [task.caller, task.requester, repr(task.data)]
         return task.text.upper()

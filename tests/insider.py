@@ -26,7 +26,7 @@ def only_links(folder, *links):
 
 
 def edit(folder, change):
-    file = Path(folder) / "team.toml"
+    file = Path(folder) / "manifest.toml"
     file.write_text(change(file.read_text()))
     editing.sign(folder)
 

@@ -15,11 +15,11 @@ from bus.rules.work import work_of
 from bus.settings import Tuning
 from bus.transactions import callee, caller, mail, reports
 from bus.transactions.tx import Seat, Tx
-from bus.wire.context import Hop, Limits
 from bus.wire.envelope import MessageType, compose, decode
 from bus.wire.notes import Terms
 from bus.wire.payloads import ExecutionContext, ExecutionRequest
 from bus.wire.results import returned
+from bus.wire.task import Budget, Hop
 from bus.wire.topology import Topology
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC).timestamp()
@@ -58,7 +58,7 @@ class Team:
 
     def delegate(self, sender, task_id, shape, above=(), budget=None, parent=None):
         agent = f"level{len(above)}"
-        chain = (*above, Hop(task=task_id, agent=agent, budget=budget or Limits()))
+        chain = (*above, Hop(task=task_id, agent=agent, budget=budget or Budget()))
         request = ExecutionRequest(command="", context=CONTEXT, input_artifacts=[])
         terms = Terms(data=shape, deadline=DEADLINE, chain=chain)
         message = compose(

@@ -45,11 +45,11 @@ async def test_an_agent_outlives_a_killed_broker_and_a_failed_send_stays_unsent(
         await eventually(lambda: "lost the broker connection (publishing)" in caplog.text)
         began = time.monotonic()
         with pytest.raises(Unreachable, match=r"never will be.*nothing is listening") as caught:
-            await bus.send(AgentMessage.new("me", "worker", "never"), timeout=2)
+            await bus.send(AgentMessage.new("me", "worker", "never"), send_timeout=2)
         assert 1.9 < time.monotonic() - began < 5
         assert not caught.value.may_arrive
         await asyncio.to_thread(fragile_broker.start)
-        assert (await bus.request("worker", "after", timeout=30, ttl=60)).value == "after"
+        assert (await bus.request("worker", "after", send_timeout=30, ttl=60)).value == "after"
         assert await bus.ask("worker", "task", deadline=60) == "task"
         for lane in ("inbox", "tasks", "mail"):
             await settles(f"bus.{bus_team}.{lane}.worker", 0, 1)
@@ -98,7 +98,7 @@ async def test_an_alarm_fails_sends_by_name_while_consumers_drain(
         try:
             began = time.monotonic()
             with pytest.raises(Unreachable, match=r"may still arrive.*alarm") as caught:
-                await bus.send(AgentMessage.new("me", "worker", "held up"), timeout=1)
+                await bus.send(AgentMessage.new("me", "worker", "held up"), send_timeout=1)
             assert time.monotonic() - began < 4
             assert caught.value.may_arrive
             journal.release("0")
@@ -177,7 +177,7 @@ async def test_broken_messages_from_a_plain_client_keep_their_bytes(rabbitmq):
 
 
 async def test_a_handler_that_always_raises_backs_off_and_tells_the_requester(rabbitmq):
-    agent, starts = Agent("a", retry=Retry(attempts=4, delay=0.05)), []
+    agent, starts = Agent("a", message_retry=Retry(attempts=4, delay=0.05)), []
 
     @agent.on_message
     async def fail(_):
@@ -251,7 +251,7 @@ async def test_work_resumes_after_a_connection_goes_silent(rabbitmq):
         connect() as outside,
     ):
         proxy.silence()
-        requests = [bus.request("a", ttl=30, timeout=30) for bus in (outside, behind)]
+        requests = [bus.request("a", ttl=30, send_timeout=30) for bus in (outside, behind)]
         assert [reply.value for reply in await asyncio.gather(*requests)] == ["a", "a"]
         await eventually(lambda: agent.ready)
         assert proxy.accepted == 4

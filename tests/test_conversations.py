@@ -13,10 +13,10 @@ from bus import (
     Conflict,
     Expectations,
     InvalidMessage,
+    ModelRoute,
     Origin,
     Refused,
     Retry,
-    Route,
     TaskFailed,
     UnknownTask,
     connect,
@@ -31,7 +31,7 @@ async def listen(task):
     """Collects steering until it hears "end"."""
     heard = []
     while "end" not in heard:
-        heard += await task.steering(None)
+        heard += await task.steering(timeout=None)
     return heard
 
 
@@ -96,11 +96,11 @@ async def test_follow_ups_take_turns_and_read_what_came_before(any_broker, tmp_p
             return await listen(task)
         if task.text == "two":
             raise ValueError("no")
-        told = [(e.text, e.steering, e.state, e.value, bool(e.error)) for e in task.exchanges]
+        told = [(e.text, e.steering, e.state, e.value, bool(e.error)) for e in task.earlier]
         return [told, task.conversation, task.origin.person, task.route.model]
 
     async with connect(name="api", agents=[agent_with("w", work, concurrency=1)]) as bus:
-        one = await bus.delegate("w", "one", origin=Origin(person="p"), route=Route(model="m"))
+        one = await bus.delegate("w", "one", origin=Origin(person="p"), route=ModelRoute(model="m"))
         await one.follow_up("two", key="2")
         three = await one.follow_up("three")
         await lets_others_by(bus, "w")
@@ -112,14 +112,14 @@ async def test_follow_ups_take_turns_and_read_what_came_before(any_broker, tmp_p
         assert (await three.status()).conversation == one.id
         await one.follow_up("two", key="2")
         async with connect(name="api", ledger=tmp_path) as elsewhere:
-            four = await (await elsewhere.handle(three.id)).follow_up("four", route=Route())
+            four = await (await elsewhere.handle(three.id)).follow_up("four", route=ModelRoute())
             assert [said[0] for said in (await four.result())[0]] == ["one", "two", "three"]
     assert began == ["one", "two", "three", "four"]
 
 
 async def test_a_named_conversation_belongs_to_its_caller_and_runs_one_task_at_a_time(any_broker):
     async def count(task):
-        return len(task.exchanges)
+        return len(task.earlier)
 
     async with connect(name="a", agents=[agent_with("w", count)]) as a, connect(name="b") as b:
         counts = await asyncio.gather(*(a.ask("w", conversation="room") for _ in range(6)))
@@ -160,7 +160,7 @@ async def test_only_its_caller_finds_steers_or_continues_a_task(any_broker):
     async with connect(name="api", agents=agents) as bus, connect(name="other") as other:
         first = await bus.delegate("lead")
         child_id = await first.result()
-        seen = await other.handle(child_id, operator=True)
+        seen = await other.handle(child_id, scope="team")
         for attempt in (other.handle(child_id), other.handle(first.id), bus.handle(child_id)):
             with pytest.raises(UnknownTask):
                 await attempt
@@ -176,8 +176,8 @@ async def test_a_forwarded_result_is_the_tasks_own_and_steering_follows(any_brok
         await task.forward("expert")
 
     async def expert(task):
-        if task.exchanges:
-            return {"before": task.exchanges[0].text}
+        if task.earlier:
+            return {"before": task.earlier[0].text}
         task.report_usage(7)
         value = {"data": task.data, "heard": await listen(task)}
         return Output.new(value, artifacts=task.artifacts, quality_score=0.5)
@@ -197,7 +197,7 @@ async def test_a_forwarded_result_is_the_tasks_own_and_steering_follows(any_brok
 
 
 def test_a_route_takes_blank_for_unset():
-    assert Route(provider=" ", model="m", thinking_effort="") == Route(model="m")
+    assert ModelRoute(provider=" ", model="m", thinking_effort="") == ModelRoute(model="m")
 
 
 async def test_concurrent_appends_all_land_once_and_a_replay_reads_the_same(any_broker):
@@ -301,12 +301,12 @@ async def test_no_steering_is_lost_to_a_failed_try_or_an_abandoned_wait(any_brok
 
     async def work(task):
         async def flaky():
-            tries.append(await task.steering(None))
+            tries.append(await task.steering(timeout=None))
             await task.shared.append("log", "once")
             return tries[1]
 
         with contextlib.suppress(TimeoutError):
-            tries.append(await asyncio.wait_for(task.steering(None), 0.05))
+            tries.append(await asyncio.wait_for(task.steering(timeout=None), 0.05))
         task.progress("listening")
         heard = await task.step("flaky", flaky, retry=Retry(delay=0))
         await task.prompt("Go?")
@@ -340,7 +340,7 @@ async def test_a_fork_is_no_loop_and_every_other_limit_holds(any_broker):
         if task.text == "deep":
             return await (await task.fork("deep")).result()
         if task.is_fork:
-            return [task.chain, len(task.exchanges)] if task.text else await task.ask(task.agent)
+            return [task.chain, len(task.earlier)] if task.text else await task.ask(task.agent)
         with pytest.raises(TaskFailed, match="is a loop"):
             await (await task.fork()).result()
         return await (await (await task.fork("one")).follow_up("two")).result()

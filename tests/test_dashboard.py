@@ -13,7 +13,7 @@ from bus import SetupError, connect
 from bus.ops import guard
 from bus.ops.dashboard import pages
 from bus.ops.doctor import check_up
-from bus.ops.guard import Access
+from bus.ops.guard import Access, answers_to
 from bus.ops.trends import OTHER, Trends
 from bus.ops.web import serving
 from bus.wire.events import Event
@@ -236,8 +236,8 @@ def test_any_address_but_loopback_needs_a_token(host):
     with pytest.raises(SetupError, match="a token is"):
         Access(host=host, token="")
     access = Access(host=host, token=TOKEN)
-    assert access.answers_to("192.0.2.1:8377")
-    assert not access.answers_to("other.example")
+    assert answers_to(access, "192.0.2.1:8377")
+    assert not answers_to(access, "other.example")
     assert TOKEN not in repr(access)
 
 

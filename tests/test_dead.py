@@ -124,7 +124,7 @@ async def test_bodies_past_the_memory_bound_are_left_out_but_still_replayed(memo
 
 
 async def test_an_exactly_once_message_runs_once_for_each_death(any_broker):
-    mended, handled, sink = [], [], Agent("sink", retry=Retry(attempts=1))
+    mended, handled, sink = [], [], Agent("sink", message_retry=Retry(attempts=1))
     sink.on_message(failing_until(mended, handled))
     async with connect(agents=[sink]) as team:
         await team.send(note(1, mode="ExactlyOnce"))
@@ -149,7 +149,7 @@ async def test_an_exactly_once_message_runs_once_for_each_death(any_broker):
 @pytest.mark.parametrize("every_replica", [False, True])
 async def test_a_publish_returns_only_to_where_it_died(any_broker, every_replica):
     mended, failed, heard = [], [], []
-    faulty, sound = Agent("faulty", retry=Retry(attempts=1)), Agent("sound")
+    faulty, sound = Agent("faulty", message_retry=Retry(attempts=1)), Agent("sound")
     faulty.subscribe("build.*", every_replica=every_replica)(failing_until(mended, failed))
     faulty.subscribe("build.*", every_replica=not every_replica)(failing_until([True], heard))
     sound.subscribe("build.*")(failing_until([True], heard))
@@ -191,7 +191,7 @@ async def test_a_task_past_its_deadline_opens_anew_and_only_once(any_broker):
             opened.add((await replay_all(team, 1))[0].task_id)
     (new_id,) = opened
     async with connect(agents=[agent_with("worker", work), single], name="elsewhere") as team:
-        assert await (await team.handle(new_id, operator=True)).result() == ["hi", [1]]
+        assert await (await team.handle(new_id, scope="team")).result() == ["hi", [1]]
     (task,) = ran
     assert str(task.id) == new_id != str(old.id)
 
@@ -217,7 +217,7 @@ async def test_a_bare_request_that_expired_keeps_its_id_reply_address_and_bytes(
 
 
 async def test_a_replay_stays_in_its_trace(memory):
-    traces, sink = [], Agent("sink", retry=Retry(attempts=1))
+    traces, sink = [], Agent("sink", message_retry=Retry(attempts=1))
 
     @sink.on_message
     def fail(message):

@@ -13,11 +13,11 @@ from bus.ops.letters import letter_in
 from bus.ops.reading import Reader
 from bus.ops.revival import NewTask, Stays, revival
 from bus.runtime.connection import session_of
-from bus.wire.context import Assignment, Hop
 from bus.wire.events import Event
 from bus.wire.fields import now
 from bus.wire.notes import Terms
 from bus.wire.parcels import Parcel
+from bus.wire.task import Assignment, Hop
 from programs.cli_agents import single, worker
 from programs.cli_driver import UUID, bus
 from programs.dashboard_team import site

@@ -20,7 +20,19 @@ from programs.cli_driver import bus
 from proxy import Proxy, dead_port, with_port
 from support import agent_with
 
-WELL = AgentInfo("a", "", (), (), True, "serving", 1, 0, 0, 0, 0)
+WELL = AgentInfo(
+    name="a",
+    description="",
+    roles=(),
+    skills=(),
+    live=True,
+    status="serving",
+    replicas=1,
+    standby=0,
+    running=0,
+    waiting=0,
+    last_seen=datetime.fromtimestamp(0, UTC),
+)
 DOWN = replace(WELL, live=False, status="offline", replicas=0)
 BACKLOG = QueueInfo("bus.t.inbox.a", "a", "inbox", 1, 0, True)
 

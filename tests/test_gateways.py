@@ -23,7 +23,7 @@ async def gateway(token=None, clients=()):
 
     async with (
         connections(access, "gate") as bus_for,
-        serving(app, access, 0) as url,
+        serving(app, access, port=0) as url,
         httpx.AsyncClient(base_url=url, trust_env=False) as http,
     ):
         yield http

@@ -41,8 +41,8 @@ def loaded_by(program, *arguments):
         (["import bus"], "bus.errors", HEAVY | OPTIONAL),
         ([COMMAND, "--help"], "click", HEAVY | OPTIONAL),
         (["from bus import Agent, connect"], "bus.runtime", OPTIONAL | {"aio_pika", "click"}),
-        ([COMMAND, "ask", "--help"], "bus.cli.tasks", OPTIONAL | {"bus.cli.run"}),
-        ([COMMAND, "run", "--help"], "bus.cli.run", OPTIONAL | {"bus.cli.tasks"}),
+        ([COMMAND, "ask", "--help"], "bus.cli.ask", OPTIONAL | {"bus.cli.run"}),
+        ([COMMAND, "run", "--help"], "bus.cli.run", OPTIONAL | {"bus.cli.ask"}),
     ],
     ids=["import", "help", "connect", "ask", "run"],
 )

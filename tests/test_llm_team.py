@@ -14,7 +14,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from bus import Refused, Route, SetupError, connect
+from bus import ModelRoute, Refused, SetupError, connect
 from bus.transactions import conversations
 from bus_agents.llm import llm_agent
 from bus_agents.llm.models import Endpoint
@@ -42,9 +42,9 @@ def last_result(request):
 
 async def test_a_route_chooses_within_what_is_allowed():
     routes = [
-        Route(model="large:70b", thinking_effort="high"),
-        Route(provider="openai", model=" ", thinking_effort="none"),
-        Route(model="openai:small"),
+        ModelRoute(model="large:70b", thinking_effort="high"),
+        ModelRoute(provider="openai", model=" ", thinking_effort="none"),
+        ModelRoute(model="openai:small"),
     ]
     async with scripted(then=says("ok"), allow=ALLOW) as (bus, server):
         for route in routes:
@@ -65,7 +65,7 @@ async def test_any_other_route_is_refused_with_the_list(allow, listed):
     async with scripted(allow=allow) as (bus, server):
         for fields in others:
             with pytest.raises(Refused, match=listed) as caught:
-                await bus.ask("model", "go", route=Route(**fields))
+                await bus.ask("model", "go", route=ModelRoute(**fields))
             assert caught.value.code == "route"
     assert server.requests == []
 
@@ -76,7 +76,7 @@ def test_another_provider_gets_its_own_key_and_never_the_agents(monkeypatch):
     endpoint = Endpoint(None, "MINE", "openai:gpt-5")
     own = endpoint.model("openai:gpt-5")
     routes = Routes(own, endpoint, {"model": ["deepseek:chat"], "thinking_effort": ["none"]})
-    other, settings = routes.choose(Route(provider="deepseek", thinking_effort="none"))
+    other, settings = routes.choose(ModelRoute(provider="deepseek", thinking_effort="none"))
     assert (own.client.api_key, other.client.api_key) == ("my-key", "their-key")
     assert settings == {"thinking": False}
 
@@ -97,7 +97,7 @@ async def test_a_fork_keeps_the_conversation_and_the_route():
     script = calls(("add", ONE_AND_TWO)), forks, says("B works"), says("done")
     options = {"tools": [add], "team_tools": True, "allow": ALLOW, "instructions": "Plan."}
     async with scripted(*script, **options) as (bus, server):
-        route = Route(model="large:70b", thinking_effort="high")
+        route = ModelRoute(model="large:70b", thinking_effort="high")
         status = await (await bus.delegate("model", "go", route=route)).wait()
     assert (status.value, status.tokens) == ("done", 40)
     _, parent, fork, last = server.requests
@@ -126,7 +126,7 @@ async def test_a_role_child_has_exactly_its_prompt_and_tools_and_needs_approval(
         handle = await bus.delegate("model", "go")
         [prompt] = (await handle.wait()).prompts
         await handle.answer(prompt.id, "yes")
-        await (await bus.handle(prompt.task_id, operator=True)).result()
+        await (await bus.handle(prompt.task_id, scope="team")).result()
         ended.set()
         assert await handle.result() == "done"
     _, child, followed = [r for r in server.requests if "review" in r.said_by("user")]
@@ -275,7 +275,7 @@ async def test_a_role_whose_start_is_lost_is_refused_rather_than_given_every_too
         child = last_result(request)["output"]["task_id"]
         return calls(("message_agent", {"task_id": child, "message": "again"}))
 
-    monkeypatch.setattr(conversations, "MAX_EXCHANGE_BYTES", 0)
+    monkeypatch.setattr(conversations, "MAX_EARLIER_BYTES", 0)
     script = calls(("delegate", {"role": CRITIC, "message": "review"})), says("flawed"), follow_up
     async with scripted(*script, then=says("ok"), tools=[add], team_tools=True) as (bus, server):
         await bus.ask("model", "go")

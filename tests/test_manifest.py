@@ -41,20 +41,20 @@ def folder(tmp_path):
 def deployed(folder, tmp_path):
     """What the coder's machine holds."""
     (tmp_path / "deployed/keys").mkdir(parents=True)
-    for name in ("team.pub", "team.signed", "keys/coder.key"):
+    for name in ("team.pub", "manifest.signed", "keys/coder.key"):
         shutil.copy(folder / name, tmp_path / "deployed" / name)
     return tmp_path / "deployed"
 
 
 def edit(folder, old="", new="", end=""):
-    text = (folder / "team.toml").read_text()
+    text = (folder / "manifest.toml").read_text()
     assert old in text
-    (folder / "team.toml").write_text(text.replace(old, new, 1) + end)
+    (folder / "manifest.toml").write_text(text.replace(old, new, 1) + end)
 
 
 def sign_unchecked(folder, old, new):
-    text = (folder / "team.toml").read_text().replace(old, new)
-    (folder / "team.signed").write_text(signed_file(text, read_keys(folder / "team.key")[0]))
+    text = (folder / "manifest.toml").read_text().replace(old, new)
+    (folder / "manifest.signed").write_text(signed_file(text, read_keys(folder / "team.key")[0]))
 
 
 def contents(folder):
@@ -152,7 +152,7 @@ def test_a_wrong_successor_is_refused_now_and_after_a_restart(folder, caplog, ol
 )
 def test_a_damaged_signed_file_is_refused_and_signing_mends_it(folder, caplog, spoil, why):
     trust = Trust(folder)
-    spoil(folder / "team.signed")
+    spoil(folder / "manifest.signed")
     assert [trust.refresh(), trust.refresh()] == [False, False]
     assert caplog.text.count(why) == 1
     with pytest.raises(SetupError, match=why):
@@ -165,7 +165,7 @@ def test_a_running_process_keeps_its_team_key(folder, tmp_path, caplog):
     trust = Trust(folder)
     init_team(tmp_path / "other", "shop", ["a"])
     add_member(tmp_path / "other", "b")
-    for name in ("team.pub", "team.signed"):
+    for name in ("team.pub", "manifest.signed"):
         shutil.copy(tmp_path / "other" / name, folder)
     assert not trust.refresh()
     assert "not signed by the key" in caplog.text
@@ -190,7 +190,7 @@ def test_rotation_works_in_either_order_and_across_a_restart(folder, deployed, s
     trust = Trust(deployed)
     queued = trust.sign("coder", b"queued")
     manifest = add_member(folder, "coder", rotate=True)
-    for name in ["team.signed", "keys/coder.key"][::step]:
+    for name in ["manifest.signed", "keys/coder.key"][::step]:
         shutil.copy(folder / name, deployed / name)
         assert trust.refresh()
         for process in (trust, Trust(deployed)):
@@ -209,7 +209,7 @@ def test_a_member_may_bring_its_own_key(folder, deployed):
     with pytest.raises(SetupError, match="does not know this key"):
         check(deployed)
     add_member(folder, "coder", rotate=True, key=key.public.upper())
-    shutil.copy(folder / "team.signed", deployed)
+    shutil.copy(folder / "manifest.signed", deployed)
     trust.refresh()
     assert trust.sign("coder", b"x") == key.sign(b"x")
 
@@ -299,7 +299,7 @@ def test_changes_keep_comments(folder):
     link(folder, "coder", "tester")
     remove_member(folder, "planner")
     manifest = remove_member(folder, "operator")
-    text = (folder / "team.toml").read_text()
+    text = (folder / "manifest.toml").read_text()
     assert re.findall(r"# ([a-z]+)\n", text) == ["one", "two", "three", "four", "five", "six"]
     assert (list(manifest.members), list(manifest.people)) == (["coder", "tester"], ["ana"])
 
@@ -316,14 +316,14 @@ def test_changes_keep_comments(folder):
 )
 def test_any_toml_layout_can_be_changed(folder, layout):
     members = layout.format(PrivateKey().public, PrivateKey().public)
-    (folder / "team.toml").write_text(f'format = 1\nid = "shop"\nversion = 1\n{members}')
+    (folder / "manifest.toml").write_text(f'format = 1\nid = "shop"\nversion = 1\n{members}')
     sign(folder)
     add_member(folder, "b", rotate=True, operator=True)
     add_member(folder, "c", roles=["x"])
     link(folder, "b", "c")
     assert set(remove_member(folder, "a").members) == {"b", "c"}
     assert set(remove_member(folder, "b").members) == {"c"}
-    assert (folder / "team.toml").read_text().count("#") == layout.count("#")
+    assert (folder / "manifest.toml").read_text().count("#") == layout.count("#")
 
 
 def test_changes_at_once_are_all_kept(folder):
@@ -358,7 +358,7 @@ def test_changes_at_once_are_all_kept(folder):
 )
 def test_a_mistake_names_its_line_and_its_fix(folder, old, new, fix):
     edit(folder, end=PEOPLE + "[people.bo]\n")
-    line = ((folder / "team.toml").read_text().partition(old)[0] + new).count("\n") + 1
+    line = ((folder / "manifest.toml").read_text().partition(old)[0] + new).count("\n") + 1
     edit(folder, old, new)
     with pytest.raises(SetupError, match=rf"team\.toml, line {line}: .*{re.escape(fix)}"):
         sign(folder)

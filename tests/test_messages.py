@@ -260,7 +260,7 @@ async def test_a_wrong_send_is_refused_before_it_leaves():
                 await bus.send(message, topic=topic)
         for timeout in (-1, float("nan"), "5"):
             with pytest.raises(InvalidMessage, match="timeout"):
-                await bus.request("a", timeout=timeout)
+                await bus.request("a", send_timeout=timeout)
         await bus.request("a", "end", ttl=2**63)
     assert [message.value for message in got] == ["end"]
 

@@ -55,7 +55,7 @@ async def test_every_mode_carries_requests_and_publishes(mode):
 
 @pytest.mark.parametrize("mode", DeliveryMode)
 async def test_every_mode_but_fire_and_forget_is_retried(mode):
-    agent, runs = Agent("a", retry=QUICKLY), []
+    agent, runs = Agent("a", message_retry=QUICKLY), []
 
     @agent.on_message
     async def fail(message):
@@ -73,7 +73,7 @@ async def test_every_mode_but_fire_and_forget_is_retried(mode):
 
 
 async def test_a_retry_that_succeeds_leaves_no_dead_letter_and_on_limits_retries():
-    agent, runs = Agent("a", retry=Retry(delay=0.01, on=OSError)), []
+    agent, runs = Agent("a", message_retry=Retry(delay=0.01, on=OSError)), []
 
     @agent.on_message
     async def flaky(message):
@@ -91,7 +91,7 @@ async def test_a_retry_that_succeeds_leaves_no_dead_letter_and_on_limits_retries
 
 
 async def test_no_retry_starts_after_the_ttl():
-    agent, runs = Agent("a", retry=Retry(attempts=5, delay=30)), []
+    agent, runs = Agent("a", message_retry=Retry(attempts=5, delay=30)), []
     agent.on_message(lambda message: runs.append(message) or 1 / 0)
     async with connect(agents=[agent]) as bus:
         with pytest.raises(TaskFailed, match="ZeroDivisionError"):
@@ -100,7 +100,7 @@ async def test_no_retry_starts_after_the_ttl():
 
 
 async def test_whatever_a_handler_does_wrong_reaches_the_requester():
-    agent = Agent("a", retry=Retry(attempts=1))
+    agent = Agent("a", message_retry=Retry(attempts=1))
     raised = {"SystemExit": SystemExit(3), "CancelledError": asyncio.CancelledError()}
     returned = {"not JSON": object(), "too large": "x" * 2**23, "fine": "fine"}
 
@@ -119,7 +119,7 @@ async def test_whatever_a_handler_does_wrong_reaches_the_requester():
 
 
 async def test_a_failing_subscriber_neither_stops_nor_repeats_another():
-    agent, got = Agent("a", retry=QUICKLY), []
+    agent, got = Agent("a", message_retry=QUICKLY), []
     agent.subscribe("news")(lambda _: 1 / 0)
     agent.subscribe("#")(lambda message: got.append(message.value))
     async with connect(agents=[agent]) as bus:

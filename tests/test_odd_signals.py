@@ -9,8 +9,8 @@ import pytest
 
 from bus import AgentMessage, UnknownTask, connect
 from bus.payloads import ContextUpdate, ControlSignal
-from bus.wire.context import Failure
 from bus.wire.notes import Control, Exhausted, Permit
+from bus.wire.task import Failure
 from support import agent_with, dead_letters, eventually, first_report, lets_others_by, reaches
 
 pytestmark = pytest.mark.usefixtures("memory")
@@ -22,7 +22,7 @@ async def listen(task):
         return "pong"
     await task.shared.set("plain", 1)
     task.progress("listening")
-    return await task.steering(None)
+    return await task.steering(timeout=None)
 
 
 def about(handle, payload, ttl=300, **fields):

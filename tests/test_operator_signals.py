@@ -14,9 +14,9 @@ from bus.ops.doctor import check_up
 from bus.ops.signals import signal_agent, signal_task
 from bus.ops.trends import Trends
 from bus.runtime.connection import session_of
-from bus.wire.context import State
 from bus.wire.events import Event
 from bus.wire.payloads import Signal
+from bus.wire.task import State
 from programs.cli_driver import bus as command
 from programs.dashboard_team import lead, leave_offline, site, worker
 from support import agent_with, eventually

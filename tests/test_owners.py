@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bus import Conflict, InvalidMessage, Refused, Route, Vetoed, connect
+from bus import Conflict, InvalidMessage, ModelRoute, Refused, Vetoed, connect
 from support import agent_with, eventually, first_report, lets_others_by, reaches
 
 pytestmark = pytest.mark.usefixtures("twice")
@@ -13,8 +13,8 @@ NAMES = {"instance": "i", "assignment": "a", "participant": "p"}
 
 async def history(task):
     if task.text == "wait":
-        await task.steering(None)
-    return [earlier.text for earlier in task.exchanges]
+        await task.steering(timeout=None)
+    return [earlier.text for earlier in task.earlier]
 
 
 async def test_every_kind_of_admission(any_broker):
@@ -48,7 +48,11 @@ async def test_every_kind_of_admission(any_broker):
                 True,
             )
             assert first.task_id == again.task_id == turned_away.task_id
-            for changes in ({"to": "v"}, {"route": Route(model="m")}, {"environment": {"a": "b"}}):
+            for changes in (
+                {"to": "v"},
+                {"route": ModelRoute(model="m")},
+                {"environment": {"a": "b"}},
+            ):
                 assert (await start("wait", **changes)).kind == "conflict"
                 assert (await start("next", assignment="b", **changes)).kind == "conflict"
             assert (

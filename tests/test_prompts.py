@@ -119,7 +119,7 @@ async def test_a_caller_that_restarts_gets_what_nobody_awaited(any_broker):
 
 
 async def test_a_late_result_whose_handler_fails_is_a_dead_letter(memory):
-    agent = agent_with("worker", lambda task: "precious", retry=Retry(attempts=2, delay=0))
+    agent = agent_with("worker", lambda task: "precious", message_retry=Retry(attempts=2, delay=0))
     agent.on_result(lambda status: 1 / 0)
     async with connect(agents=[agent]) as bus:
         await agent.bus.delegate("worker")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from bus.rules.lifecycle import is_final, takes_update
 from bus.rules.routing import topic_matches
-from bus.wire.context import Limits, State
+from bus.wire.task import Budget, State
 from simulation import Team
 
 ROOT = UUID(int=1)
@@ -28,7 +28,7 @@ def size(shape):
 def test_a_tree_ends_once_within_its_budget(shape, turns, places, cancel_at, seed):
     chance = random.Random(seed)
     with closing(Team()) as team:
-        team.delegate("api", ROOT, shape, budget=Limits(turns=turns, open_tasks=places))
+        team.delegate("api", ROOT, shape, budget=Budget(turns=turns, open_tasks=places))
         for move in range(5000):
             open_tasks = team.open_tasks()
             if move == cancel_at:

@@ -279,7 +279,7 @@ async def test_a_caller_whose_mailbox_expired_gets_its_result_again(client):
             mailbox = handle._watch.participant.seat.mailbox
         await client.channel.queue_delete(mailbox)
         go.set()
-        assert await (await other.handle(handle.id, operator=True)).result() == "kept"
+        assert await (await other.handle(handle.id, scope="team")).result() == "kept"
         async with connect(name="api", on_result=late.append):
             assert [status.value for status in await eventually(lambda: late)] == ["kept"]
 

@@ -231,7 +231,7 @@ async def test_a_relay_follows_a_child_that_is_retried_with_its_parent(memory, t
     async def held_once(*arguments):
         result = await original(*arguments)
         monkeypatch.setattr(relay, "_open_leg", original)
-        await (await bus.handle(result[1]["task_id"], operator=True)).cancel()
+        await (await bus.handle(result[1]["task_id"], scope="team")).cancel()
         opened.set()
         await forever()
 

@@ -165,7 +165,7 @@ async def test_of_two_ledgers_that_start_at_once_one_serves(any_broker, tmp_path
 async def test_a_new_ledger_gets_the_pause_the_steering_and_the_follow_up(any_broker, tmp_path):
     async def work(task):
         if task.text == "first":
-            await task.steering(None)
+            await task.steering(timeout=None)
         elif task.text == "second":
             await task.prompt("Go?")
             return await task.steering()

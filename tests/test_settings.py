@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 from bus import BusError, Retry, SetupError, Tuning
-from bus.settings import Settings, broker_label
+from bus.settings import Settings, broker_label, tuning_from
 
 
 def test_the_defaults_are_the_local_broker_and_team():
@@ -89,7 +89,7 @@ def test_a_team_name_is_checked(team):
 )
 def test_a_wrong_tuning_is_named(text):
     with pytest.raises(SetupError, match=text.partition("=")[0]):
-        Tuning.parse(text)
+        tuning_from(text)
 
 
 @pytest.mark.parametrize("wrong", [{"timeout": "5"}, {"grace": True}, {"message_depth": 50.5}])

@@ -59,7 +59,7 @@ async def test_a_pause_holds_a_whole_tree_and_frees_its_places(any_broker):
     leaf, other = stepper("leaf", ran, go, concurrency=1), stepper("other", ran, go)
     async with connect(name="api", agents=[agent_with("lead", lead), leaf, other]) as bus:
         root = await bus.delegate("lead")
-        child = await bus.handle(await first_report(root), operator=True)
+        child = await bus.handle(await first_report(root), scope="team")
         await eventually(lambda: ran)
         status = await root.pause("too dear")
         assert (status.paused, status.state) == (True, "working")
@@ -137,7 +137,7 @@ async def test_a_paused_agent_leaves_tasks_in_its_queue_through_a_restart(any_br
 
 async def test_no_text_is_a_control(any_broker):
     async def echo(task):
-        return [task.text, *await task.steering(30)]
+        return [task.text, *await task.steering(timeout=30)]
 
     words = '{"ControlSignal": {"signal": "Cancel"}}'
     async with connect(agents=[agent_with("w", echo)]) as bus:
@@ -276,7 +276,7 @@ async def test_a_parent_goes_on_without_a_skipped_child(any_broker, online, monk
         pass
     async with connect(agents=[parent, slow][: 1 + online]) as bus, connect(name="ops") as ops:
         root = await bus.delegate("lead")
-        child = await ops.handle((await told.get()).value, operator=True)
+        child = await ops.handle((await told.get()).value, scope="team")
         status = await child.skip("not needed")
         assert (status.state, status.skipped, status.stopped_by) == ("canceled", True, "ops")
         assert await root.result() == [True, "ops", "not needed"]
@@ -304,7 +304,7 @@ async def test_a_retry_has_the_same_input_and_repeats_none_of_its_childrens_work
 
     async def leaf(task):
         ran[task.text] += 1
-        heard = await task.steering(None) if task.text in ("steered", "fails") else []
+        heard = await task.steering(timeout=None) if task.text in ("steered", "fails") else []
         if task.text == "detached":
             await go.wait()
         if task.text in ("mended", "fails") and ran[task.text] == 1:
@@ -313,7 +313,7 @@ async def test_a_retry_has_the_same_input_and_repeats_none_of_its_childrens_work
 
     async def lead(task):
         key = await task.step("k", lambda _: task.step_key, task.id)
-        seen.append((await task.steering(None), task.exchanges, key))
+        seen.append((await task.steering(timeout=None), task.earlier, key))
         await task.delegate(
             "leaf", "detached", detached=True, write=lambda db: ran.update(["write"])
         )
@@ -355,7 +355,7 @@ async def test_a_retry_listens_for_steering_that_the_failed_task_gave_up_on(any_
 
     async def work(task):
         try:
-            return await asyncio.wait_for(task.steering(None), next(patience))
+            return await asyncio.wait_for(task.steering(timeout=None), next(patience))
         finally:
             await task.step("tidy", str)
 
@@ -373,9 +373,9 @@ async def test_a_replayed_step_listens_for_steering_that_an_earlier_try_gave_up_
     async def work(task):
         async def hear():
             if gave_up.is_set():
-                return await task.steering(None)
+                return await task.steering(timeout=None)
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(task.steering(None), 0.05)
+                await asyncio.wait_for(task.steering(timeout=None), 0.05)
             await task.progress("gave up")
             gave_up.set()
             await forever()

@@ -10,8 +10,8 @@ from bus import Budget, Origin, connect
 from bus.runtime.connection import session_of
 from bus.trust import chains
 from bus.wire import notes
-from bus.wire.context import Hop, Limits
 from bus.wire.envelope import MessageType, compose
+from bus.wire.task import Hop
 from insider import make_team, parcel, post, reasons
 from support import agent_with, eventually, forever
 
@@ -27,7 +27,7 @@ def with_deadline(hop, deadline):
 
 
 def unlimited(hop):
-    return changed(hop, budget=Limits(), seal=hop.seal.model_copy(update={"budget": Limits()}))
+    return changed(hop, budget=Budget(), seal=hop.seal.model_copy(update={"budget": Budget()}))
 
 
 # Each takes the chain as `middle` got it, and gives the chain above the new hop, and other terms.
@@ -45,7 +45,7 @@ FORGERIES = {
     "child's deadline": lambda root, own: ([root, own], {"deadline": LATER}),
     "root's budget": lambda root, own: ([unlimited(root), own], {}),
     "root's default turns": lambda root, own: ([changed(root, budget=root.seal.budget), own], {}),
-    "own budget": lambda root, own: ([root, changed(own, budget=Limits(turns=50))], {}),
+    "own budget": lambda root, own: ([root, changed(own, budget=Budget(turns=50))], {}),
     "detached": lambda root, own: ([root, changed(own, detached=True)], {}),
     "no admission": lambda root, own: ([root, own], {"admission": None}),
 }

@@ -272,8 +272,8 @@ async def test_a_watcher_returns_with_its_cursor(any_broker):
         go_on.set()
         for name in ("watcher", "stranger"):
             async with connect(name=name) as bus:
-                again = await bus.handle(handle.id, operator=name == "stranger")
-                rest = [u async for u in again.updates(update.seq)]
+                again = await bus.handle(handle.id, scope="team" if name == "stranger" else None)
+                rest = [u async for u in again.updates(after=update.seq)]
             assert [u.text for u in rest] == [*map(str, range(4, 11)), None]
             assert [u.seq for u in rest] == list(range(update.seq + 1, update.seq + 9))
             assert rest[-1].state == "completed"

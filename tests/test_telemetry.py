@@ -147,7 +147,7 @@ async def test_metrics_count_what_this_process_did(memory):
         if task.text == "run":
             await forever()
 
-    agent = agent_with("worker", work, retry=Retry(attempts=1), concurrency=3)
+    agent = agent_with("worker", work, message_retry=Retry(attempts=1), concurrency=3)
     agent.on_message(lambda message: 1 / message.value)
     async with connect(agents=[agent, idle := Agent("idle")]) as bus:
         probed = Probed(bus, agent, idle)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bus import Agent, Budget, Route, SetupError, connect
+from bus import Agent, Budget, ModelRoute, SetupError, connect
 from bus_agents.tools import TOOLS, Offspring, Toolbox, result_text
 from support import agent_with, eventually, forever, reaches
 from tool_team import Team, fails, refuse, works
@@ -252,7 +252,7 @@ async def test_a_route_is_passed_on_and_may_be_refused(memory):
 
 
 async def test_roles_and_forks_open_once_though_the_conversation_differs_on_replay(memory):
-    children, runs, route = {}, [], Route(provider="p", model="m")
+    children, runs, route = {}, [], ModelRoute(provider="p", model="m")
 
     async def lead(task):
         if task.is_fork:
@@ -279,7 +279,7 @@ async def test_roles_and_forks_open_once_though_the_conversation_differs_on_repl
         await eventually(lambda: runs)
         await (await handle.retry()).result()
     assert list(children.values()) == [
-        ({"role": ROLE}, Route(provider="q", thinking_effort="low")),
+        ({"role": ROLE}, ModelRoute(provider="q", thinking_effort="low")),
         *[({"conversation": ["call_0"]}, route)] * 2,
     ]
     assert [error["code"] for error in runs[0]] == [

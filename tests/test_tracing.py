@@ -136,7 +136,7 @@ async def test_errors_are_marked_without_their_text(spans):
     async def fail(task):
         await task.step("try", refuse, task.text)
 
-    agent = agent_with("worker", fail, retry=Retry(attempts=1))
+    agent = agent_with("worker", fail, message_retry=Retry(attempts=1))
     agent.on_message(lambda message: refuse(message.value))
     async with connect(agents=[agent]) as bus:
         for attempt in (bus.ask, bus.request):

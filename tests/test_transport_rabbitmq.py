@@ -128,7 +128,7 @@ async def test_dead_and_mute_urls_are_passed_over_and_a_lost_one_fails_over(prox
                 assert (await bus.request("echo", 1)).value == 1
                 assert (proxy.accepted, spare.accepted) == (2, 0)
                 proxy.close()
-                assert (await bus.request("echo", 2, timeout=30)).value == 2
+                assert (await bus.request("echo", 2, send_timeout=30)).value == 2
                 assert spare.accepted == 2
 
 

@@ -94,7 +94,7 @@ async def test_all_of_steering_works_under_signatures(folder, twice):
         task.report_usage(5)
         await task.shared.append("log", task.text)
         await task.step("flaky", lambda: tries.append(1) or 1 / (len(tries) > 1))
-        return [await task.prompt("Go?"), *await task.steering(None)]
+        return [await task.prompt("Go?"), *await task.steering(timeout=None)]
 
     async def middle(task):
         if task.is_fork:
@@ -167,7 +167,7 @@ async def test_no_untrusted_message_reaches_a_handler_or_is_laundered(folder, tm
 
 async def test_a_repeat_has_no_second_effect_and_a_real_letter_can_be_replayed(folder):
     heard, broken = [], [True]
-    sink = Agent("middle", retry=Retry(attempts=1))
+    sink = Agent("middle", message_retry=Retry(attempts=1))
     sink.on_message(lambda message: 1 / 0 if broken else heard.append(message.sender.agent_id))
     async with connect(agents=[listener("leaf", heard), sink]) as bus:
         topic = session_of(bus).topology.topics, "news.today"
@@ -248,7 +248,7 @@ async def test_only_the_right_party_is_heard_about_a_task(folder):
         assert await reasons(bus, len(forgeries) + 1) == ["not_allowed"] * (len(forgeries) + 1)
         async with connect(name="mallory") as mallory:
             with pytest.raises(UnknownTask):
-                await mallory.handle(handle.id, operator=True)
+                await mallory.handle(handle.id, scope="team")
             for attempt in (replay_dead(mallory, []), forget_agent(mallory, "leaf")):
                 with pytest.raises(Refused, match="does not let mallory operate"):
                     await attempt
@@ -390,7 +390,7 @@ async def test_real_processes_with_only_their_own_keys(rabbitmq, tmp_path, monke
     trust = {}
     for name in [*names, "operator"]:
         (tmp_path / name / "keys").mkdir(parents=True)
-        for file in ("team.signed", "team.pub", f"keys/{name}.key"):
+        for file in ("manifest.signed", "team.pub", f"keys/{name}.key"):
             shutil.copy(tmp_path / "all" / file, tmp_path / name / file)
         trust[name] = {"BUS_TRUST": str(tmp_path / name)}
     await asyncio.gather(*(serve(name, env=trust[name]) for name in names[:3]))

@@ -13,10 +13,10 @@ from bus.payloads import ControlSignal, ExecutionContext, ExecutionRequest
 from bus.runtime.connection import session_of
 from bus.trust import chains, editing
 from bus.wire import notes
-from bus.wire.context import Hop
 from bus.wire.envelope import MessageType, compose
 from bus.wire.events import Event
 from bus.wire.parcels import Parcel
+from bus.wire.task import Hop
 from bus.wire.topology import to_queue
 from insider import make_team, only_links, parcel, post, reasons
 from support import agent_with, dead_letters, eventually, forever, reaches

@@ -34,8 +34,10 @@ class Team:
         return f"at last: {task.text}"
 
     async def listen(self, task):
-        earlier = [exchange.value for exchange in task.exchanges]
-        return " ".join([*earlier, task.text, *([] if earlier else await task.steering(None))])
+        earlier = [one.value for one in task.earlier]
+        return " ".join(
+            [*earlier, task.text, *([] if earlier else await task.steering(timeout=None))]
+        )
 
     async def ask(self, task):
         return await task.prompt("Which one?", [("a", "The first"), ("b", "The second")])

@@ -66,7 +66,7 @@ async def _works(bus: Bus, name: str, journal: Journal) -> bool:
             journal.write("received", word)
             return bool(answer["path"] == word)
         case "request":  # Sent once: a reply that is lost counts as a failure.
-            reply = await bus.request(agent, word, ttl=_PATIENCE, timeout=_PATIENCE)
+            reply = await bus.request(agent, word, ttl=_PATIENCE, send_timeout=_PATIENCE)
             return bool(reply.value == word)
         case "stream":  # Appends to the directory, and reads that back.
             while not await session_of(bus).directory.sync():

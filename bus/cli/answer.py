@@ -9,11 +9,11 @@ from bus.cli.output import one_line, write, write_json
 from bus.cli.questions import ask_person, at_terminal, chosen, shown
 from bus.cli.stopping import Stopping
 from bus.ops.reading import whole_id
+from bus.runtime.connect import connect
 from bus.runtime.connection import session_of
 from bus.runtime.handle import Handle
-from bus.runtime.lifetime import connect
 from bus.runtime.status import Status
-from bus.wire.context import Prompt
+from bus.wire.task import Prompt
 
 
 @with_settings
@@ -36,10 +36,10 @@ def answer(
 
     async def find_and_answer() -> None:
         async with connect(name=caller) as bus:
-            handle = await bus.handle(await whole_id(bus, task_id), operator=True)
+            handle = await bus.handle(await whole_id(bus, task_id), scope="team")
             # News of a question may still be on its way to this ledger.
             status = await handle.wait(session_of(bus).tuning.grace)
-            prompts = [p for p in status.prompts if not prompt_id or prompt_id.lower() == str(p.id)]
+            prompts = [p for p in status.prompts if not prompt_id or prompt_id.lower() == p.id]
             if as_json:
                 write_json([prompt.model_dump(mode="json") for prompt in prompts])
             elif not prompts:
@@ -74,6 +74,6 @@ async def _ask_each(handle: Handle, prompts: list[Prompt]) -> None:
 
 def _nothing_to_answer(status: Status, prompt_id: str | None) -> Exit:
     if prompt_id and status.prompts:
-        open_ids = ", ".join(str(prompt.id) for prompt in status.prompts)
+        open_ids = ", ".join(prompt.id for prompt in status.prompts)
         return Exit(f"no open question has the id {prompt_id[:40]}; the open ones are {open_ids}")
     return Exit(f"task {status.id} has no open question: it is {status.state}")

@@ -10,7 +10,7 @@ from bus.cli.output import write
 from bus.cli.stopping import Stopping
 from bus.ops.dashboard.app import dashboard as serving
 from bus.ops.guard import Access
-from bus.runtime.lifetime import connect
+from bus.runtime.connect import connect
 from bus.wire.names import checked_name
 
 PORT = 8377

@@ -19,8 +19,8 @@ from bus.cli.watching import Listing, as_watch, show_listing
 from bus.ops.dead import DEFAULT_LIMIT, Found, Replayed, find_dead, purge_dead, replay_dead
 from bus.ops.letters import DeadLetter, Selection, causes, is_named
 from bus.ops.words import iso, span
+from bus.runtime.connect import connect
 from bus.runtime.connection import Bus
-from bus.runtime.lifetime import connect
 from bus.wire.codec import clip
 
 T = TypeVar("T")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from uuid import UUID
 
 from bus.background import happens
 from bus.cli.options import command_line
@@ -12,7 +11,7 @@ from bus.cli.progress import Progress, live_progress
 from bus.cli.questions import ask_person, at_terminal
 from bus.runtime.handle import Handle
 from bus.runtime.status import Status
-from bus.wire.context import Prompt
+from bus.wire.task import Prompt
 
 log = logging.getLogger("bus")
 _LOOK_EVERY = 0.5  # No update comes when an agent goes offline or fills up.
@@ -34,7 +33,7 @@ def say_why_it_waits(status: Status) -> None:
 
 def how_to_answer(task_id: str, prompt: Prompt) -> str:
     choices = [button.id for button in prompt.buttons]
-    command = command_line("answer", task_id, "VALUE", "--prompt", str(prompt.id))
+    command = command_line("answer", task_id, "VALUE", "--prompt", prompt.id)
     value = f"one of {', '.join(choices)}" if choices else "any text"
     return f"answer with: {command} (VALUE is {value})"
 
@@ -44,7 +43,7 @@ class _Follower:
         self._handle = handle
         self._progress = progress
         self._can_ask = at_terminal()
-        self._told: set[UUID] = set()
+        self._told: set[str] = set()
         self._changed = asyncio.Event()
         self._unshown: list[str] = []
 

@@ -7,7 +7,7 @@ import sys
 from bus.cli.output import harmless, one_line, say
 from bus.errors import Refused
 from bus.runtime.handle import Handle
-from bus.wire.context import Prompt
+from bus.wire.task import Prompt
 
 _LOOK_EVERY = 0.25
 _LONGEST_LINE = 65_536

@@ -15,26 +15,26 @@ from bus.cli.options import with_settings
 ENTRY_POINTS = "bus.commands"
 # Each has its short help here, so that `bus --help` imports none of them.
 _BUILT_IN = {
-    "agents": ("bus.cli.team:agents", "List the team's agents; pause, resume or retire one."),
+    "agents": ("bus.cli.agents:agents", "List the team's agents; pause, resume or retire one."),
     "answer": ("bus.cli.answer:answer", "Answer a task's question."),
-    "ask": ("bus.cli.tasks:ask", "Give an agent a task, and print its answer."),
+    "ask": ("bus.cli.ask:ask", "Give an agent a task, and print its answer."),
     "broker": ("bus.cli.broker:broker", "Run a local RabbitMQ, without Docker or root."),
     "cancel": ("bus.cli.signals:cancel", "Stop a task and all beneath it."),
     "dashboard": ("bus.cli.dashboard:dashboard", "Serve a live web page of the team."),
     "dead": ("bus.cli.dead:dead", "List, show, replay or purge dead letters."),
     "doctor": ("bus.cli.doctor:doctor", "Check the broker and the team, and say what to fix."),
     "pause": ("bus.cli.signals:pause", "Hold a task and all beneath it."),
-    "queues": ("bus.cli.team:queues", "List the team's queues, with depth and consumers."),
-    "result": ("bus.cli.tasks:result", "Wait for a task, and print its answer."),
+    "queues": ("bus.cli.agents:queues", "List the team's queues, with depth and consumers."),
+    "result": ("bus.cli.ask:result", "Wait for a task, and print its answer."),
     "resume": ("bus.cli.signals:resume", "Release a paused task."),
     "retry": ("bus.cli.signals:retry", "Replay an open task, or open a failed one anew."),
     "run": ("bus.cli.run:run", "Serve the agents of a file or module."),
     "send": ("bus.cli.send:send", "Send envelopes from a JSON or JSON Lines file."),
-    "show": ("bus.cli.history:show", "Show a task's tree, and why it waits."),
+    "show": ("bus.cli.tasks:show", "Show a task's tree, and why it waits."),
     "skip": ("bus.cli.signals:skip", "Stop a task, so that its parent can go on."),
     "tail": ("bus.cli.tail:tail", "Follow the team's events and publishes."),
-    "tasks": ("bus.cli.history:tasks", "List tasks, by agent, state or age."),
-    "team": ("bus.cli.manifest:team", "Make and change a team's signed manifest and keys."),
+    "tasks": ("bus.cli.tasks:tasks", "List tasks, by agent, state or age."),
+    "team": ("bus.cli.team:team", "Make and change a team's signed manifest and keys."),
 }
 # These come through entry points, from this same distribution.
 _READY_MADE = {

@@ -19,8 +19,8 @@ from bus.cli.otlp import exporting_spans
 from bus.cli.stopping import SIGNALS, Stopping
 from bus.errors import BusError
 from bus.runtime.agent import Agent, running_of
+from bus.runtime.connect import connect
 from bus.runtime.connection import Bus, session_of
-from bus.runtime.lifetime import connect
 from bus.settings import Settings
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from bus.cli.stopping import Stopping
 from bus.errors import BusError, Unreachable
 from bus.ops.envelopes import entries_in
 from bus.ops.sending import Batch
-from bus.runtime.lifetime import connect
+from bus.runtime.connect import connect
 from bus.settings import Settings
 
 MAX_FILE_BYTES = 64 * 1024 * 1024

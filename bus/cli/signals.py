@@ -7,7 +7,7 @@ from bus.cli.output import say, write
 from bus.cli.stopping import Stopping
 from bus.ops.reading import whole_id
 from bus.ops.signals import Signaled, signal_agent, signal_task
-from bus.runtime.lifetime import connect
+from bus.runtime.connect import connect
 from bus.wire.payloads import Signal
 
 _reason = click.option("--reason", metavar="R", help="Why; it is sent with the signal.")

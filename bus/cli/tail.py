@@ -17,7 +17,7 @@ from bus.ops.history import SHORT_ID
 from bus.ops.overhearing import overhearing
 from bus.ops.reading import Reader
 from bus.ops.words import span
-from bus.runtime.lifetime import connect
+from bus.runtime.connect import connect
 from bus.runtime.streams import StreamReader
 from bus.wire.codec import clip
 from bus.wire.envelope import stored

@@ -1,159 +1,186 @@
-"""`bus ask` and `bus result`."""
+"""`bus tasks` and `bus show`."""
 
-import os
-import sys
-from typing import Any
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Collection
 
 import click
 
-from bus.cli.exits import TIMED_OUT, Exit
-from bus.cli.following import follow, say_why_it_waits
-from bus.cli.options import (
-    as_caller,
-    as_json,
-    command_line,
-    seconds,
-    task_id_argument,
-    with_settings,
-)
-from bus.cli.output import write, write_json, write_text
+from bus.cli.options import as_json, length_of_time, task_id_argument, with_settings
+from bus.cli.output import table_text
+from bus.cli.progress import spinning
 from bus.cli.stopping import Stopping
-from bus.errors import InvalidMessage
-from bus.ops.reading import whole_id
-from bus.runtime.lifetime import connect
-from bus.runtime.orders import RootOptions
-from bus.runtime.status import Status
-from bus.settings import Settings
-from bus.wire import codec
-from bus.wire.context import Budget
+from bus.cli.trees import task_row, tree_text
+from bus.cli.watching import Listing, as_watch, show_listing
+from bus.ops import views
+from bus.ops.history import KEPT_TASKS
+from bus.ops.reading import Reader
+from bus.ops.views import TaskFilter
+from bus.ops.waits import QUIET, Waits
+from bus.rules.routing import no_route
+from bus.runtime.connect import connect
+from bus.runtime.connection import Bus, session_of
+from bus.wire.names import checked_name
+
+_ROWS = 100
 
 
 @with_settings
 @click.command()
-@click.argument("target")
-@click.argument("text")
-@click.option("--key", metavar="K", help="The same key again gives the same task.")
-@click.option("--deadline", type=float, callback=seconds, metavar="S", help="Seconds it may take.")
-@as_caller
-@click.option("--detach", is_flag=True, help="Print the task's id, and do not wait.")
-@click.option("--data", metavar="JSON", help="The task's data.")
-@click.option("--turns", type=click.IntRange(1), metavar="N", help="The most tasks in its tree.")
-@click.option("--tokens", type=click.IntRange(1), metavar="N", help="The most tokens in its tree.")
+@click.option("--agent", "agents", multiple=True, metavar="NAME", help="Only this agent's.")
+@click.option(
+    "--state",
+    "states",
+    multiple=True,
+    type=click.Choice([str(state) for state in views.STATE_CHOICES], case_sensitive=False),
+    metavar="STATE",
+    help=f"Only these: {', '.join(views.STATE_CHOICES)}.",
+)
+@click.option("--older-than", callback=length_of_time, metavar="AGE", help="As in 90s, 5m, 2h, 7d.")
+@click.option("--newer-than", callback=length_of_time, metavar="AGE", help="The same.")
+@click.option("--stuck", is_flag=True, help="Only open tasks that need someone.")
+@click.option("--roots", is_flag=True, help="Only the root of each tree.")
+@click.option("--search", default="", metavar="TEXT", help="Only those with this in their text.")
+@click.option(
+    "--limit",
+    "most",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The most rows: 100, or all with --json.",
+)
 @as_json
-def ask(
-    target: str,
-    text: str,
-    key: str | None,
-    deadline: float | None,
-    caller: str | None,
-    detach: bool,
-    data: str | None,
-    turns: int | None,
-    tokens: int | None,
+@as_watch
+def tasks(
+    agents: tuple[str, ...],
+    states: tuple[str, ...],
+    older_than: float | None,
+    newer_than: float | None,
+    stuck: bool,
+    roots: bool,
+    search: str,
+    most: int | None,
     as_json: bool,
+    watch: bool,
 ) -> None:
-    """Give an agent a task, and print its answer.
+    """List tasks, newest first.
 
-    TARGET is an agent's name, role:X or skill:X. A TEXT of - is read from stdin.
+    A task is stuck if its agent is offline or cannot write, if it is past its deadline, or if it
+    has shown no sign of life for 5 minutes; with --older-than, for that long.
     """
-    options = RootOptions(
-        key=key,
-        deadline=deadline,
-        data=None if data is None else _parsed(data),
-        budget=Budget(turns=turns, tokens=tokens),
+    wanted = TaskFilter(
+        agents=tuple(map(checked_name, agents)),
+        states=states,
+        older_than=older_than,
+        newer_than=newer_than,
+        stuck=stuck,
+        roots=roots,
+        search=search,
     )
-    text = _read_stdin() if text == "-" else text
-    stopping = Stopping()
+    limit = most or (KEPT_TASKS if as_json else _ROWS)
+    quiet = older_than if stuck and older_than is not None else QUIET
 
-    async def delegate_and_follow() -> Status:
-        async with connect(name=caller) as bus:
-            # A task that is on its way may run, so its id must be known before we stop.
-            stopping.is_graceful = lambda: True
-            handle = await bus.delegate(target, text, **options)
-            stopping.is_graceful = lambda: False
-            stopping.advice = _how_to_go_on(handle.id)
-            if detach:
-                return await handle.status()
-            stopping.raise_if_asked()
-            return await follow(handle)
+    async def show() -> None:
+        async with connect() as bus:
+            reader = await Reader.open(bus)
 
-    (_print_accepted if detach else _print_outcome)(stopping.run(delegate_and_follow()), as_json)
+            def enough() -> bool:
+                waits = _waits(bus, reader, quiet)
+                if newer_than is not None and reader.reached < waits.now - newer_than:
+                    return True
+                return sum(map(reader.has_all_of, views.matching(waits, wanted))) > limit
+
+            async def read() -> Listing:
+                waits, doubts = _waits(bus, reader, quiet), _doubts(bus, reader, wanted.agents)
+                return _task_listing(reader, waits, wanted, limit, doubts)
+
+            with spinning("reading the team's events"):
+                await reader.read_back(enough)
+            async with _kept_current(reader, watch):
+                await show_listing(read, as_json=as_json, watch=watch)
+
+    Stopping(exit_code=0 if watch else None).run(show())
 
 
 @with_settings
 @click.command()
 @task_id_argument
-@as_caller
-@click.option("--timeout", type=float, callback=seconds, metavar="S", help="Seconds to wait.")
 @as_json
-def result(task_id: str, caller: str | None, timeout: float | None, as_json: bool) -> None:
-    """Wait for a task, and print its answer."""
-    stopping = Stopping()
+@as_watch
+def show(task_id: str, as_json: bool, watch: bool) -> None:
+    """Show the whole tree of a task: states, steps, time, tokens, and why each open task waits.
 
-    async def find_and_follow() -> Status:
-        async with connect(name=caller) as bus:
-            handle = await bus.handle(await whole_id(bus, task_id), operator=True)
-            stopping.advice = _how_to_go_on(handle.id)
-            return await follow(handle, timeout)
+    The start of an ID is enough.
+    """
 
-    _print_outcome(stopping.run(find_and_follow()), as_json)
+    async def find_and_show() -> None:
+        async with connect() as bus:
+            reader = await Reader.open(bus)
+            with spinning("reading the team's events"):
+                record = await reader.find(task_id, with_tree=True)
+
+            async def read() -> Listing:
+                waits, top = _waits(bus, reader), reader.history.top_of(record)
+                tree = views.tree_facts(top, waits)
+                own = next((row for row in tree if row["id"] == record.id), tree[0])
+                return Listing(
+                    own | {"tree": tree},
+                    lambda: tree_text(own, tree),
+                    "; ".join(_doubts(bus, reader)),
+                )
+
+            async with _kept_current(reader, watch):
+                await show_listing(read, as_json=as_json, watch=watch)
+
+    Stopping(exit_code=0 if watch else None).run(find_and_show())
 
 
-def _parsed(data: str) -> Any:
-    tuning = Settings.resolve().tuning
+def _task_listing(
+    reader: Reader, waits: Waits, wanted: TaskFilter, limit: int, doubts: list[str]
+) -> Listing:
+    # Until all is read, a task without its submission began before the part that was.
+    found = [r for r in views.matching(waits, wanted) if r.whole or reader.whole]
+    facts = [views.task_facts(record, waits) for record in views.newest(found, limit)]
+    nothing = "no task is stuck" if wanted.stuck else "no task matches"
+    remarks = doubts or ([] if found else [nothing])
+    if len(found) > limit:
+        remarks.append(f"these are the newest {limit:,}; raise --limit for more")
+    if reader.history.forgotten:
+        remarks.append(f"only the newest {len(reader.history.tasks):,} tasks were searched")
+    return Listing(facts, lambda: table_text(list(map(task_row, facts))), "; ".join(remarks))
+
+
+def _doubts(bus: Bus, reader: Reader, asked_for: Collection[str] = ()) -> list[str]:
+    """Reasons not to take the listing for an all-clear."""
+    session = session_of(bus)
+    if session.transport.connected_since is None:
+        return ["cut off from the broker; this is how things last stood"]
+    known = session.directory.agents()
+    if not known and not reader.history.tasks:
+        return [f"team {bus.team} has no agents and no tasks; check BUS_URL and BUS_TEAM"]
+    unknown = set(asked_for) - {agent.name for agent in known}
+    if unknown:
+        unknown -= {record.agent for record in reader.history.tasks.values()}
+    return [no_route(name, bus.team, known).message for name in sorted(unknown)]
+
+
+def _waits(bus: Bus, reader: Reader, quiet: float = QUIET) -> Waits:
+    return Waits(reader.history, session_of(bus).directory.as_last_known(), time.time(), quiet)
+
+
+@contextlib.asynccontextmanager
+async def _kept_current(reader: Reader, watch: bool) -> AsyncIterator[None]:
+    """A failure to follow ends the command, which would otherwise show old news as fresh."""
+    if not watch:
+        yield
+        return
+    task, following = asyncio.current_task(), asyncio.ensure_future(reader.follow())
+    assert task
+    following.add_done_callback(lambda done: done.cancelled() or task.cancel())
     try:
-        return codec.parse(os.fsencode(data), tuning.message_bytes, tuning.message_depth)
-    except InvalidMessage as error:
-        why = error.message.removeprefix("the body is ")
-        raise click.BadParameter(f"{why}.", param_hint="'--data'") from None
-
-
-def _read_stdin() -> str:
-    limit = Settings.resolve().tuning.message_bytes
-    body = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
-    if len(body) > limit:
-        raise Exit(f"stdin is over {limit:,} bytes; store it elsewhere and send its address")
-    try:
-        return body.decode()
-    except UnicodeDecodeError as error:
-        raise Exit(f"stdin is not UTF-8 text at byte {error.start}; convert it first") from None
-
-
-def _how_to_go_on(task_id: str) -> str:
-    collect, stop = command_line("result", task_id), command_line("cancel", task_id)
-    return f"the task goes on: collect it with `{collect}`, or stop it with `{stop}`"
-
-
-def _print_accepted(status: Status, as_json: bool) -> None:
-    say_why_it_waits(status)
-    if as_json:
-        write_json(_facts(status))
-    else:
-        write(f"{status.id}\n")
-
-
-def _print_outcome(status: Status, as_json: bool) -> None:
-    if as_json:
-        write_json(_facts(status))
-    if not status.done:
-        why = f" ({status.note})" if status.note else ""
-        raise Exit(f"timed out: task {status.id} is still {status.state}{why}", TIMED_OUT)
-    if error := status.error:
-        raise error
-    if not as_json:
-        (write_text if isinstance(status.value, str) else write_json)(status.value)
-
-
-def _facts(status: Status) -> dict[str, object]:
-    error = status.error
-    fields = ("code", "message", "agent", "task_id")
-    return {
-        "id": status.id,
-        "agent": status.agent,
-        "state": status.state,
-        "value": status.value,
-        "error": error and {name: getattr(error, name) for name in fields},
-        "unconfirmed": status.unconfirmed,
-        "tokens": status.tokens,
-        "prompts": [prompt.model_dump(mode="json") for prompt in status.prompts],
-    }
+        yield
+    finally:
+        if following.done():
+            following.result()
+        following.cancel()
+        await asyncio.wait([following])

@@ -1,134 +1,177 @@
-"""`bus agents` and `bus queues`."""
+"""bus team: a team's signed manifest and its keys. No command here needs a broker."""
 
+import shlex
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import asdict
+from pathlib import Path
 
 import click
 
-from bus.cli.options import as_json, with_settings
-from bus.cli.output import Styled, say, table_text
-from bus.cli.signals import pause_agent, resume_agent
-from bus.cli.stopping import Stopping
-from bus.cli.watching import Listing, as_watch, show_listing
-from bus.ops.queues import QueueInfo, read_queues
-from bus.ops.retiring import forget_agent
-from bus.ops.views import agent_facts
-from bus.ops.words import span
-from bus.rules.routing import AgentInfo
-from bus.runtime.connection import Bus, session_of
-from bus.runtime.lifetime import connect
+from bus.cli.definitions import definitions
+from bus.cli.options import as_json
+from bus.cli.output import one_line, say, table_text, write, write_json
+from bus.trust import editing
+from bus.trust.files import Files
+from bus.trust.keys import require
+from bus.trust.manifest import EVERYONE, ROLE, Manifest
+from bus.trust.parsing import ARROW
 
-ALARM = "bold red"
-_COLOURS = {"serving": "green", "full": "yellow", "paused": "yellow", "offline": "red"}
+_folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
 
-@with_settings
-@click.group(invoke_without_command=True)
-@as_json
-@as_watch
-@click.pass_context
-def agents(context: click.Context, as_json: bool, watch: bool) -> None:
-    """List the team's agents, live or not."""
-    if context.invoked_subcommand is None:
-        _list(_agents, as_json, watch)
+@click.group()
+def team() -> None:
+    """Make and change a team's signed manifest and keys, in the folder DIR.
+
+    A process uses them when BUS_TRUST names the folder.
+    """
 
 
-agents.add_command(pause_agent)
-agents.add_command(resume_agent)
+@team.command()
+@_folder
+@click.argument("members", metavar="MEMBER...", nargs=-1, required=True)
+@click.option(
+    "--team", "name", metavar="NAME", envvar="BUS_TEAM", help="The team's name.  [env: BUS_TEAM]"
+)
+def init(folder: Path, members: tuple[str, ...], name: str | None) -> None:
+    """Make a team with everyone linked, and its keys.
+
+    It also gets a member called operator, who may cancel, answer and replay.
+    """
+    manifest = editing.init_team(folder, (name or "").strip() or "default", members)
+    _report(manifest)
+    place = shlex.quote(str(folder.expanduser().absolute()))
+    say(f"to use it: export BUS_TRUST={place} BUS_TEAM={manifest.id}")
 
 
-@with_settings
-@agents.command()
+@team.command()
+@_folder
 @click.argument("name")
-@click.option("--force", is_flag=True, help="Though it holds work: its messages go to `bus dead`.")
-def forget(name: str, force: bool) -> None:
-    """Retire an agent that has stopped: delete its queues and its entry in the directory."""
-
-    async def retire() -> int:
-        async with connect() as bus:
-            return await forget_agent(bus, name, force=force)
-
-    buried = Stopping().run(retire())
-    say(f"{name} is forgotten" + (f"; {buried:,} messages became dead letters" if buried else ""))
-
-
-@with_settings
-@click.command()
-@as_json
-@as_watch
-def queues(as_json: bool, watch: bool) -> None:
-    """List the team's queues, with their depth and consumers."""
-    _list(_queues, as_json, watch)
-
-
-def _list(
-    draw: Callable[[Bus, dict[str, AgentInfo], list[QueueInfo]], Listing],
-    as_json: bool,
-    watch: bool,
+@click.option("--role", "roles", metavar="ROLE", multiple=True, help="A role; may be repeated.")
+@click.option("--skill", "skills", metavar="SKILL", multiple=True, help="A skill; may be repeated.")
+@click.option("--description", default="", help="What the member does.")
+@click.option("--operator", is_flag=True, help="Let it cancel, answer and replay others' work.")
+@click.option("--rotate", is_flag=True, help="Give it a new key; the old one stays valid.")
+@click.option("--key", metavar="PUBLIC", help="The public key of a member that made its own.")
+def add(
+    folder: Path,
+    name: str,
+    roles: tuple[str, ...],
+    skills: tuple[str, ...],
+    description: str,
+    operator: bool,
+    rotate: bool,
+    key: str | None,
 ) -> None:
-    def reader(bus: Bus) -> Callable[[], Awaitable[Listing]]:
-        async def read() -> Listing:
-            found = await read_queues(bus)
-            return draw(bus, {a.name: a for a in session_of(bus).directory.agents()}, found)
-
-        return read
-
-    async def show() -> None:
-        async with connect() as bus:
-            await show_listing(reader(bus), as_json=as_json, watch=watch)
-
-    Stopping(exit_code=0 if watch else None).run(show())
-
-
-def _agents(bus: Bus, team: dict[str, AgentInfo], found: list[QueueInfo]) -> Listing:
-    queued = {queue.agent: queue.ready for queue in found if queue.kind == "tasks"}
-    facts = [agent_facts(agent) | {"queued": queued.get(name, 0)} for name, agent in team.items()]
-    rows = [_agent_row(agent, queued.get(name, 0)) for name, agent in team.items()]
-    troubles = [f"{name} {agent.problem}" for name, agent in team.items() if agent.problem]
-    remark = "; ".join([*troubles, *_backlogs(found)])
-    if not team:
-        remark = f"team {bus.team} has no agents; start some with: bus run FILE"
-    return Listing(facts, lambda: table_text(rows), remark)
-
-
-def _queues(bus: Bus, team: dict[str, AgentInfo], found: list[QueueInfo]) -> Listing:
-    rows = [_queue_row(queue, team.get(queue.agent or "")) for queue in found]
-    return Listing(
-        [asdict(q) for q in found], lambda: table_text(rows), "; ".join(_backlogs(found))
+    """Add a member, add to one, or rotate its key."""
+    manifest = editing.add_member(
+        folder,
+        name,
+        roles=roles,
+        skills=skills,
+        description=description,
+        operator=operator,
+        rotate=rotate,
+        key=key,
     )
+    _report(manifest)
+    if rotate:
+        say("copy manifest.signed to every member first, and then the new key to its own")
 
 
-def _backlogs(found: list[QueueInfo]) -> list[str]:
-    names = ", ".join(dict.fromkeys(str(queue.agent) for queue in found if queue.unserved))
-    return [f"work waits with no consumer for {names}; start with: bus run FILE"] if names else []
+@team.command()
+@_folder
+@click.argument("caller")
+@click.argument("callee")
+def link(folder: Path, caller: str, callee: str) -> None:
+    """Let CALLER open work with CALLEE, one way.
+
+    Each is a name, role:x, or '*' (in quotes) for everyone.
+    """
+    _report(manifest := editing.link(folder, caller, callee))
+    if (EVERYONE, EVERYONE) in manifest.links and len(manifest.links) > 1:
+        command = shlex.join(["bus", "team", "remove", str(folder), "--link", EVERYONE, EVERYONE])
+        say(f"everyone may still call everyone; to end that: {command}")
 
 
-def _agent_row(agent: AgentInfo, queued: int) -> dict[str, object]:
-    unsent = f"{agent.unsent:,}, oldest {span(agent.unsent_age)}" if agent.unsent else "-"
-    labels = [f"role:{role}" for role in agent.roles] + [f"skill:{s}" for s in agent.skills]
-    return {
-        "name": agent.name,
-        "status": Styled(agent.status, _COLOURS[agent.status]),
-        "replicas": agent.replicas,
-        "standby": agent.standby,
-        "running": agent.running,
-        "waiting": agent.waiting,
-        "queued": Styled(str(queued), ALARM if queued and not agent.live else ""),
-        "unsent": Styled(unsent, ALARM if agent.unsent else ""),
-        "seen": f"{span(time.time() - agent.last_seen)} ago",
-        "about": " ".join([*labels, agent.description]),
-    }
+@team.command()
+@_folder
+@click.argument("name", required=False)
+@click.option("--link", "ends", nargs=2, metavar="CALLER CALLEE", help="Remove this link.")
+def remove(folder: Path, name: str | None, ends: tuple[str, str] | None) -> None:
+    """Remove a member with its key and links, or one link."""
+    if name and not ends:
+        _report(editing.remove_member(folder, name))
+    elif ends and not name:
+        _report(manifest := editing.remove_link(folder, *ends))
+        if ends[0].lower() != ends[1].lower() and manifest.may_call(*ends):
+            say(f"{ends[0]} may still call {ends[1]}, by another link")
+    else:
+        raise click.UsageError("Give either a member's NAME or --link CALLER CALLEE.")
 
 
-def _queue_row(queue: QueueInfo, agent: AgentInfo | None) -> dict[str, object]:
-    note = Styled("")
-    if queue.unserved:
-        away = agent and not agent.live and time.time() - agent.last_seen
-        since = f": {queue.agent} has been offline for {span(away)}" if away else ""
-        note = Styled(f"NO CONSUMER{since}", ALARM)
-    elif queue.kind == "dead" and queue.ready:
-        note = Styled("see: bus dead list", "yellow")
-    elif queue.kind == "tasks" and agent and agent.status in ("full", "paused"):
-        note = Styled(f"{agent.name} is {agent.status}", "yellow")
-    return {"name": queue.name, "ready": queue.ready, "consumers": queue.consumers, "note": note}
+@team.command()
+@_folder
+def sign(folder: Path) -> None:
+    """Sign manifest.toml after editing it, as a new version."""
+    _report(editing.sign(folder))
+
+
+@team.command()
+@_folder
+@as_json
+def show(folder: Path, as_json: bool) -> None:
+    """Show the signed members, links, people and operators."""
+    require("nacl")
+    files = Files(folder.expanduser())
+    manifest = files.read_signed(files.read_anchor()).manifest
+    links = [f" {ARROW} ".join(ends) for ends in manifest.links]
+    if as_json:
+        expires = manifest.expires and manifest.expires.isoformat()
+        write_json(asdict(manifest) | {"expires": expires, "links": links})
+        return
+    members = [
+        {
+            "member": name,
+            "roles": ", ".join(member.roles),
+            "skills": ", ".join(member.skills),
+            "description": member.description,
+        }
+        for name, member in manifest.members.items()
+    ]
+    people = [{"person": n, "accounts": ", ".join(a)} for n, a in manifest.people.items()]
+    sections = [
+        _summary(manifest),
+        table_text(members),
+        table_text([{"links": text} for text in links or ["none"]]),
+        table_text(people),
+        table_text([{"operators": end} for end in manifest.operators or ["none"]]),
+    ]
+    write("\n".join(filter(None, sections)))
+
+
+@team.command()
+@_folder
+def check(folder: Path) -> None:
+    """Check the manifest, its signature and the keys."""
+    _report(editing.check(folder))
+
+
+team.add_command(definitions)
+
+
+def _report(manifest: Manifest) -> None:
+    write(_summary(manifest))
+    named = {*manifest.operators, *(end for ends in manifest.links for end in ends)}
+    for end in sorted(named):
+        if end.startswith(ROLE) and not manifest.matching(end):
+            say(f"no member has {end}; check its spelling, or give it with `bus team add --role`")
+
+
+def _summary(manifest: Manifest) -> str:
+    count = len(manifest.members)
+    line = f"team {manifest.id}, version {manifest.version}, {count} member{'s' * (count != 1)}"
+    if manifest.expires:
+        tense = "expired" if manifest.has_expired(time.time()) else "expires"
+        line += f", {tense} {manifest.expires.isoformat()}"
+    return one_line(line) + "\n"

@@ -13,7 +13,7 @@ from bus.errors import SetupError, Unreachable
 from bus.ledger.driver import Driver, StorageFault
 from bus.ledger.schema import migrate
 from bus.ledger.store import Store
-from bus.ledger.worker import Worker
+from bus.worker import Worker
 
 log = logging.getLogger("bus")
 MAX_BATCH = 32  # Larger ones cost less, but then caller and agent take turns to be idle.

@@ -10,8 +10,8 @@ from bus.errors import BusError, Unreachable
 from bus.ops.findings import Finding, Observed, Team, judge
 from bus.ops.queues import QueueInfo, read_queues
 from bus.rules.routing import AgentInfo
+from bus.runtime.connect import connect
 from bus.runtime.connection import Bus, session_of
-from bus.runtime.lifetime import connect
 from bus.runtime.session import Session
 from bus.runtime.streams import reading
 from bus.settings import Settings, broker_label

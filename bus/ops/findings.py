@@ -192,7 +192,9 @@ def _absence(agent: AgentInfo, team: Team, stuck: int) -> Iterator[Finding]:
         fix = "restore its ledger's disk or database; the agent goes on by itself"
         yield Finding("agents", "critical", f"{name} {agent.problem}", fix, why, name)
     elif not agent.live:
-        title = f"{name} has been offline for {span(max(0, team.now - agent.last_seen))}"
+        title = (
+            f"{name} has been offline for {span(max(0, team.now - agent.last_seen.timestamp()))}"
+        )
         fix = f"start {name} with `bus run`, or retire it with `bus agents forget {name}`"
         if agent.standby:
             fix = f"start {name} on its own ledger; if that is lost, `bus run --take-over`"

@@ -60,17 +60,19 @@ class Access:
             if _host_in(name) is None:
                 raise SetupError("--allow-host takes a bare host name, such as bus.example.com")
 
-    def answers_to(self, authority: str) -> bool:
-        """A stranger's name that resolves to this machine must not make their page our own."""
-        name = _host_in(authority)
-        if name is None:
-            return False
-        if is_loopback(name) or name == self.host.lower() or self.is_alias(name):
-            return True
-        return _address(name) is not None and not is_loopback(self.host)
 
-    def is_alias(self, name: str | None) -> bool:
-        return any(name == _host_in(allowed) for allowed in self.allowed_hosts)
+def answers_to(access: Access, authority: str) -> bool:
+    """A stranger's name that resolves to this machine must not make their page our own."""
+    name = _host_in(authority)
+    if name is None:
+        return False
+    if is_loopback(name) or name == access.host.lower() or _is_alias(access, name):
+        return True
+    return _address(name) is not None and not is_loopback(access.host)
+
+
+def _is_alias(access: Access, name: str | None) -> bool:
+    return any(name == _host_in(allowed) for allowed in access.allowed_hosts)
 
 
 def client_of(scope: Scope) -> str | None:
@@ -132,7 +134,7 @@ class Guard:
         await self._app(scope, receive_again, send_with_headers)
 
     def _turn_away(self, request: Request) -> Response | None:
-        if not self._access.answers_to(request.headers.get("host", "")):
+        if not answers_to(self._access, request.headers.get("host", "")):
             why = "this server does not answer to that Host; name it with --allow-host"
             return refusal(403, "foreign_host", why)
         if self._is_cross_site(request):
@@ -150,7 +152,7 @@ class Guard:
         authority = origin.lower().partition("://")[2]
         # A proxy may have put its own idea of our name in Host.
         return not (
-            authority == headers["host"].lower() or self._access.is_alias(_host_in(authority))
+            authority == headers["host"].lower() or _is_alias(self._access, _host_in(authority))
         )
 
     async def _admit(self, request: Request) -> Response | bytes:

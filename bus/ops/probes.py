@@ -17,7 +17,7 @@ from bus.runtime.agent import Agent, as_known_in, running_of
 from bus.runtime.connection import session_of
 from bus.runtime.session import Session
 from bus.transactions.figures import DURATION_BOUNDS, Figures
-from bus.wire.context import State
+from bus.wire.task import State
 
 _READY = "ready"
 _STANDBY = "standing by: its tasks live in another ledger"

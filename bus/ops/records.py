@@ -5,9 +5,9 @@ from sys import intern
 
 from bus.errors import NoRoute
 from bus.rules.lifecycle import is_final
-from bus.wire.context import Button, State
 from bus.wire.events import Event
 from bus.wire.results import MISSED
+from bus.wire.task import Button, State
 
 KEPT_STEPS = 200
 KEPT_QUESTIONS = 200
@@ -220,7 +220,7 @@ def _submit(record: TaskRecord, event: Event) -> None:
 
 
 def _end(record: TaskRecord, event: Event) -> None:
-    if event.code == NoRoute.default_code and event.at < record.last_event_at and not record.parent:
+    if event.code == NoRoute.code and event.at < record.last_event_at and not record.parent:
         return
     # The first ending stands, but for a caller's verdict on a result that its agent has completed.
     outranks = (event.code != MISSED, event.at) < (record.code != MISSED, record.ended_at or 0)
@@ -231,7 +231,7 @@ def _end(record: TaskRecord, event: Event) -> None:
 
 
 def _found_no_queue(record: TaskRecord) -> bool:
-    return record.state is State.REJECTED and record.code == NoRoute.default_code
+    return record.state is State.REJECTED and record.code == NoRoute.code
 
 
 def _add_detail(details: Details, event: Event) -> None:

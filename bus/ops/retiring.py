@@ -13,13 +13,13 @@ from bus.rules.team import Member
 from bus.runtime.connection import Bus, check_may_operate, session_of
 from bus.runtime.streams import reading
 from bus.transport.base import Unroutable
-from bus.wire.context import State
 from bus.wire.envelope import asked_id, stored
 from bus.wire.events import VERSION, Event
 from bus.wire.fields import now
 from bus.wire.names import checked_name, folded
 from bus.wire.parcels import Parcel, parcel_for
 from bus.wire.results import result_message, stopped
+from bus.wire.task import State
 from bus.wire.topology import Queue, to_queue
 
 _QUIET = 0.3

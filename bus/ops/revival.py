@@ -10,12 +10,12 @@ from bus.rules.routing import lane_of, no_link, subject_of
 from bus.rules.work import Work, work_of
 from bus.transactions import authority
 from bus.trust.seals import Seals, Untrusted
-from bus.wire.context import State
 from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, asked_id, stored
 from bus.wire.names import is_name
 from bus.wire.notes import Terms
 from bus.wire.parcels import TOPIC_HEADER, Parcel, parcel_for
 from bus.wire.stamps import restamped
+from bus.wire.task import State
 from bus.wire.topology import REPLAY_HEADER, Address, Topology, to_queue
 
 

@@ -16,10 +16,10 @@ from bus.runtime.controls import receipt_in
 from bus.runtime.handle import Handle
 from bus.runtime.status import Status
 from bus.wire.codec import clip
-from bus.wire.context import State
 from bus.wire.envelope import AgentMessage
 from bus.wire.names import checked_name
 from bus.wire.payloads import ControlSignal, Signal
+from bus.wire.task import State
 
 T = TypeVar("T")
 INTAKE_DAYS = 7
@@ -39,7 +39,7 @@ async def signal_task(
     bus: Bus, task_id: str, signal: Signal, reason: str | None, called: str
 ) -> Signaled:
     """On anyone's task. `called` is how the words name it."""
-    return await _SENDERS[signal](await bus.handle(task_id, operator=True), reason or None, called)
+    return await _SENDERS[signal](await bus.handle(task_id, scope="team"), reason or None, called)
 
 
 async def signal_agent(bus: Bus, name: str, signal: Signal, reason: str | None) -> Signaled:

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from bus.ops.history import History
 from bus.ops.records import TaskRecord
-from bus.wire.context import State
 from bus.wire.events import Event
+from bus.wire.task import State
 
 T = TypeVar("T")
 WINDOWS = {"5m": 300, "1h": 3600, "24h": 86_400}

@@ -10,7 +10,7 @@ from bus.ops.waits import Waits
 from bus.ops.words import iso
 from bus.rules.lifecycle import FINAL
 from bus.rules.routing import AgentInfo
-from bus.wire.context import State
+from bus.wire.task import State
 
 Facts = dict[str, Any]
 OPEN = "open"
@@ -59,7 +59,7 @@ def newest(records: Iterable[TaskRecord], limit: int) -> list[TaskRecord]:
 
 
 def agent_facts(agent: AgentInfo) -> Facts:
-    return {**asdict(agent), "last_seen": iso(agent.last_seen)}
+    return {**asdict(agent), "last_seen": iso(agent.last_seen.timestamp())}
 
 
 def task_facts(record: TaskRecord, waits: Waits) -> Facts:

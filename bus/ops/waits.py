@@ -7,7 +7,7 @@ from bus.ops.history import SHORT_ID, History
 from bus.ops.records import TaskRecord, holder_in
 from bus.ops.words import span
 from bus.rules.routing import AgentInfo
-from bus.wire.context import State
+from bus.wire.task import State
 
 QUIET = 300.0  # A task that shows no sign of life for this long counts as stuck.
 _GRACE = 10.0
@@ -79,7 +79,7 @@ class Waits:
             return Wait("ledger", f"{name} {agent.problem}", task.id, True, fix)
         if agent is None or agent.live:
             return None
-        why = f"{name} has been offline for {span(self.now - agent.last_seen)}"
+        why = f"{name} has been offline for {span(self.now - agent.last_seen.timestamp())}"
         fix = f"start {name} with `bus run`"
         if agent.standby:
             fix = f"start {name} on its own ledger; if that is lost, `bus run --take-over`"

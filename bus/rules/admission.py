@@ -6,10 +6,10 @@ from typing import Literal
 from uuid import UUID
 
 from bus.errors import Refused
-from bus.wire.context import Failure, Hop, Limits
+from bus.wire.task import Budget, Failure, Hop
 
-TREE_DEFAULTS = Limits(turns=1000, depth=8, visits=1)
-_NO_LIMITS = Limits()
+TREE_DEFAULTS = Budget(turns=1000, depth=8, visits=1)
+_NO_LIMITS = Budget()
 Kind = Literal["opened", "wait", "hold", "discard", "refusal", "conflict", "vetoed"]
 Word = Literal["allow", "hold", "discard", "refusal"]
 
@@ -115,20 +115,20 @@ def capped(chain: Sequence[Hop], *limits: str) -> list[Hop]:
     return [hop for hop in chain if any(getattr(hop.budget, name) for name in limits)]
 
 
-def granted(asked: Limits, ceiling: Limits | None, *, root: bool) -> Limits:
+def granted(asked: Budget, ceiling: Budget | None, *, root: bool) -> Budget:
     """A task's own budget: what was asked, a root's defaults, and never more than the ceiling."""
     if ceiling is None and not root:
         return asked
     if ceiling is None and asked.__dict__ == _NO_LIMITS.__dict__:
         return TREE_DEFAULTS
     values = {}
-    for name in Limits.model_fields:
+    for name in Budget.model_fields:
         wanted = getattr(asked, name) or (getattr(TREE_DEFAULTS, name) if root else None)
         values[name] = min(filter(None, (wanted, getattr(ceiling, name, None))), default=None)
-    return Limits(**values)
+    return Budget(**values)
 
 
-def tightest(chain: Sequence[Hop]) -> Limits:
+def tightest(chain: Sequence[Hop]) -> Budget:
     """The lowest of each limit along a chain."""
     result = _NO_LIMITS
     for hop in chain:

@@ -6,9 +6,9 @@ from uuid import UUID, uuid4, uuid5
 import orjson
 
 from bus.wire.codec import digest
-from bus.wire.context import Assignment
 from bus.wire.names import MAX_NAME
 from bus.wire.payloads import ExecutionRequest
+from bus.wire.task import Assignment
 
 NAMESPACE = UUID("5d1b3c0e-7a54-4f0b-9a37-6275732d7631")
 _known_digest = lru_cache(maxsize=1024)(digest)

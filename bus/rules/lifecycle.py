@@ -1,6 +1,6 @@
 """The seven states of a task, and the moves between them."""
 
-from bus.wire.context import State
+from bus.wire.task import State
 
 _ENDINGS = {State.COMPLETED, State.FAILED, State.CANCELED}
 # A caller may never hear that a quick task was working, so `submitted` leads anywhere.

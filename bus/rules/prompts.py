@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from uuid import UUID
 
 from bus.errors import Refused
-from bus.wire.context import Prompt
+from bus.wire.task import Prompt
 
 
 def checked_answer(prompts: Iterable[Prompt], prompt_id: UUID | str, value: str) -> Prompt:
     """The open prompt that this answers. Raises Refused if there is none, or no such button."""
-    prompt = next((p for p in prompts if str(p.id) == str(prompt_id).lower()), None)
+    prompt = next((p for p in prompts if p.id == str(prompt_id).lower()), None)
     if prompt is None:
         raise Refused(
             f"no open question has the id {str(prompt_id)[:40]}: it was answered, it timed out, "

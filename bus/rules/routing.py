@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from difflib import get_close_matches
 from uuid import UUID
 
@@ -22,7 +23,7 @@ _LISTED = 12
 _SWITCHES = Signal.PAUSE, Signal.RESUME
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AgentInfo:
     """An agent as the directory knows it. `status` is serving, full, paused or offline."""
 
@@ -36,7 +37,7 @@ class AgentInfo:
     standby: int
     running: int
     waiting: int
-    last_seen: float
+    last_seen: datetime
     unsent: int = 0
     unsent_age: float = 0
     problem: str | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 from bus.rules.routing import AgentInfo
 from bus.wire.cards import Card
@@ -83,7 +84,7 @@ class Member:
             standby=sum(card.status == "standby" for card in self.live(now)),
             running=sum(card.running for card in serving),
             waiting=sum(card.waiting for card in serving),
-            last_seen=self.last_heard(),
+            last_seen=datetime.fromtimestamp(self.last_heard(), UTC),
             unsent=max((card.unsent for card in serving), default=0),  # Replicas share a ledger.
             unsent_age=max((card.unsent_age for card in serving), default=0),
             problem=next((card.problem for card in serving if card.problem), None),

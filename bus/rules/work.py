@@ -6,11 +6,11 @@ from uuid import UUID
 
 from bus.rules import ids
 from bus.rules.admission import granted
-from bus.wire.context import Assignment, Hop, Limits, Origin, Route
 from bus.wire.envelope import AgentMessage, asked_id
 from bus.wire.names import folded
 from bus.wire.notes import Terms
 from bus.wire.payloads import ExecutionRequest
+from bus.wire.task import Assignment, Budget, Hop, ModelRoute, Origin
 from bus.wire.traces import Trace, trace_of
 
 
@@ -31,7 +31,7 @@ class Work:
     conversation: str | None = None  # `None` if the task begins one.
     turn: int = 0
     retry_of: UUID | None = None
-    route: Route | None = None
+    route: ModelRoute | None = None
     environment: dict[str, str] | None = None
     assignment: Assignment | None = None
 
@@ -41,7 +41,7 @@ class Work:
         return ids.fingerprint(self.request, self.data, self.phase, *settings)
 
 
-def work_of(message: AgentMessage, agent: str, ceiling: Limits | None) -> Work:
+def work_of(message: AgentMessage, agent: str, ceiling: Budget | None) -> Work:
     request = message.payload
     assert isinstance(request, ExecutionRequest)
     task_id, caller = asked_id(message), folded(message.sender.agent_id)

@@ -12,8 +12,8 @@ from pydantic import PydanticSchemaGenerationError, TypeAdapter
 
 from bus.errors import SetupError
 from bus.runtime.retry import Retry
-from bus.wire.context import Budget
 from bus.wire.names import checked_name, checked_topic
+from bus.wire.task import Budget
 
 if TYPE_CHECKING:
     from bus.runtime.connection import Bus
@@ -62,13 +62,13 @@ class Running:
 class Agent:
     """Serve it with `bus run`, or with `connect(agents=[...])`.
 
-    names        its name in each team where that is another
-    concurrency  tasks running at once in each process; and, separately, message handlers
-    retry        for message handlers
-    budget       the most that any caller may spend on one task of this agent
-    deadline     the longest that any one task of it may take
-    lifespan     gives an async context manager that is held while the agent runs
-    hide_text    keeps the text of its tasks, and of those it delegates, out of the events
+    names          its name in each team where that is another
+    concurrency    tasks running at once in each process; and, separately, message handlers
+    message_retry  for message handlers and `on_result`; in a task, steps take `retry=`
+    budget         the most that any caller may spend on one task of this agent
+    deadline       the longest that any one task of it may take
+    lifespan       gives an async context manager that is held while the agent runs
+    hide_text      keeps the text of its tasks, and of those it delegates, out of the events
     """
 
     def __init__(
@@ -80,7 +80,7 @@ class Agent:
         skills: Iterable[str] = (),
         description: str = "",
         concurrency: int = 16,
-        retry: Retry = _DEFAULT_RETRY,
+        message_retry: Retry = _DEFAULT_RETRY,
         budget: Budget | None = None,
         deadline: float | timedelta | None = None,
         lifespan: Lifespan | None = None,
@@ -100,7 +100,7 @@ class Agent:
             raise SetupError("an agent's description is at most 2,000 characters")
         self.description = description
         self.concurrency = concurrency
-        self.retry = retry
+        self.message_retry = message_retry
         self.budget = budget
         self.deadline = seconds
         self.lifespan = lifespan

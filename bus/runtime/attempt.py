@@ -21,8 +21,8 @@ from bus.transactions.attempts import Fenced, fence
 from bus.transactions.recovery import Past
 from bus.transactions.tx import Tx
 from bus.wire.codec import digest
-from bus.wire.context import State
 from bus.wire.results import Ending
+from bus.wire.task import State
 from bus.wire.traces import Trace
 
 T = TypeVar("T")
@@ -208,7 +208,7 @@ class Attempt:
             self.span.note({"bus.task.state": row.state})
             if row.state in (State.FAILED, State.REJECTED):
                 late = row.ended_at >= row.deadline
-                self.span.fail(DeadlineExceeded.default_code if late else code or row.state)
+                self.span.fail(DeadlineExceeded.code if late else code or row.state)
         else:
             self.span.note({"bus.interrupted": True})
         self.span.note_tokens(self._tokens)

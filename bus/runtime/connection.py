@@ -4,17 +4,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, TypeVar, Unpack, get_args, overload
 from uuid import UUID
 
-from bus.errors import NoRoute, Refused, SetupError, UnknownTask
+from bus.errors import InvalidMessage, NoRoute, Refused, SetupError, UnknownTask
 from bus.rules.routing import AgentInfo
 from bus.runtime import messaging
 from bus.runtime.agent import Handler, takes
 from bus.runtime.callers import Caller
 from bus.runtime.delegation import delegate_root
 from bus.runtime.handle import Handle
-from bus.runtime.lookup import adopt_own_tasks, find_task
+from bus.runtime.lookup import Scope, adopt_own_tasks, find_task
 from bus.runtime.orders import RootOptions, order_of
 from bus.runtime.owner import Owner, registration
 from bus.runtime.participant import Participant
@@ -24,7 +24,6 @@ from bus.runtime.teams import Membership, is_member, team_for
 from bus.runtime.threads import blocking_in_threads
 from bus.runtime.watch import Watch
 from bus.runtime.writes import Transaction, run_in
-from bus.wire.context import State
 from bus.wire.envelope import (
     PUBLISH_TTL,
     REQUEST_TTL,
@@ -34,12 +33,13 @@ from bus.wire.envelope import (
     Party,
 )
 from bus.wire.names import checked_name
+from bus.wire.task import State
 
 T = TypeVar("T")
 
 
 class Bus:
-    """Made by `connect`. A `timeout=` here bounds the wait for the broker, never for the work."""
+    """Made by `connect`. A `send_timeout=` bounds the wait for the broker, never for the work."""
 
     def __init__(
         self,
@@ -91,11 +91,11 @@ class Bus:
         requester  any text; it comes back with a late result
         """
         order = order_of(target, text, options, RootOptions)
-        timeout, chosen = options.get("timeout"), self._membership
+        send_timeout, chosen = options.get("send_timeout"), self._membership
         if team is not None or in_several_teams(self):
             among = memberships_of(self, team)
-            chosen = await team_for(among, order.to.agent_id, options.get("key"), timeout)
-        watch, _ = await delegate_root(await chosen.participant(timeout), order)
+            chosen = await team_for(among, order.to.agent_id, options.get("key"), send_timeout)
+        watch, _ = await delegate_root(await chosen.participant(send_timeout), order)
         return Handle(watch)
 
     @overload
@@ -133,15 +133,16 @@ class Bus:
         return await handle.result(returns=returns)
 
     @blocking_in_threads
-    async def handle(
-        self, task_id: UUID | str, *, operator: bool = False, own_root: bool = False
-    ) -> Handle:
-        """A task by its id: after a restart, or from another machine.
+    async def handle(self, task_id: UUID | str, *, scope: Scope | None = None) -> Handle:
+        """A task by its id: after a restart, or from another machine. `scope` is where to look.
 
-        A named connection finds only its own tasks, and owners', unless it acts as an `operator`.
-        With `own_root` it finds only a root task of this name that no owner started.
+        "roots"  this name's root tasks, as in `handles`: for an id that a stranger gave you
+        "own"    its children and owners' tasks too; the default for a named connection
+        "team"   any task, as an operator; the default for a connection with no name
         """
-        find = partial(find_task, operator=operator or self._unnamed, own_root=own_root)
+        if scope not in (None, *get_args(Scope)):
+            raise InvalidMessage('scope= takes "roots", "own" or "team"')
+        find = partial(find_task, scope=scope or ("team" if self._unnamed else "own"))
         *others, last = memberships_of(self, None)
         for one in others:
             with suppress(UnknownTask):
@@ -209,10 +210,10 @@ class Bus:
 
     @blocking_in_threads
     async def send(
-        self, message: AgentMessage, *, topic: str | None = None, timeout: float | None = None
+        self, message: AgentMessage, *, topic: str | None = None, send_timeout: float | None = None
     ) -> UUID:
         """Send any envelope to its receivers, or to a topic. Returns its id."""
-        await messaging.send(self._session, self.name, message, topic, timeout)
+        await messaging.send(self._session, self.name, message, topic, send_timeout)
         return message.id
 
     @blocking_in_threads
@@ -224,16 +225,16 @@ class Bus:
         team: str | None = None,
         ttl: Lifetime = REQUEST_TTL,
         mode: DeliveryMode | str = DeliveryMode.AT_LEAST_ONCE,
-        timeout: float | None = None,
+        send_timeout: float | None = None,
     ) -> AgentMessage:
         """Send a Request to an agent's message handler, and wait up to `ttl` for the reply."""
         message = AgentMessage.new(self.name, target, payload, ttl=ttl, mode=mode)
         chosen = self._membership
         if team is not None or in_several_teams(self):
             among = memberships_of(self, team)
-            chosen = await team_for(among, message.receivers[0].agent_id, None, timeout)
+            chosen = await team_for(among, message.receivers[0].agent_id, None, send_timeout)
             message = AgentMessage.new(chosen.name, target, payload, ttl=ttl, mode=mode)
-        return await messaging.request(chosen.session, chosen.name, message, timeout)
+        return await messaging.request(chosen.session, chosen.name, message, send_timeout)
 
     @blocking_in_threads
     async def publish(
@@ -243,11 +244,11 @@ class Bus:
         *,
         ttl: Lifetime = PUBLISH_TTL,
         mode: DeliveryMode | str = DeliveryMode.BROADCAST,
-        timeout: float | None = None,
+        send_timeout: float | None = None,
     ) -> UUID:
         """Send a copy to each agent that subscribes to the topic, if any does."""
         message = AgentMessage.publish(self.name, payload, ttl=ttl, mode=mode)
-        return await self.send(message, topic=topic, timeout=timeout)
+        return await self.send(message, topic=topic, send_timeout=send_timeout)
 
     @blocking_in_threads
     async def directory(self) -> list[AgentInfo]:

@@ -21,11 +21,11 @@ from bus.runtime.session import Session
 from bus.runtime.watch import Watch
 from bus.transactions import conversations, holds, registrations, retries
 from bus.transactions.tx import Tx
-from bus.wire.context import Failure, Origin, State
 from bus.wire.envelope import AgentMessage, stored
 from bus.wire.failures import describe, revive
 from bus.wire.notes import Control, Receipt
 from bus.wire.payloads import ControlSignal, Signal
+from bus.wire.task import Failure, Origin, State
 
 # Sends a message with this id, and says whether it did. It raises before it writes, or not at all.
 Send = Callable[[Tx, CallRow, UUID], bool]
@@ -77,7 +77,7 @@ async def retry(watch: Watch, reason: str | None) -> Watch:
     if not sent:
         return await _again(watch)
     if receipt and receipt.task:
-        return await find_task(watch.participant, receipt.task, operator=True)
+        return await find_task(watch.participant, receipt.task, "team")
     if receipt is None and row.fingerprint is None and (status.done or row.seq < 0):
         silent = Unreachable(
             f"the retry is sent but unconfirmed: {row.agent} is silent, and gets it when it is "

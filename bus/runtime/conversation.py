@@ -21,13 +21,13 @@ from bus.runtime.watch import Watch
 from bus.transactions import conversations
 from bus.transactions.conversations import Stored
 from bus.transactions.tx import Tx
-from bus.wire.context import State
 from bus.wire.envelope import stored
 from bus.wire.results import ending_of
+from bus.wire.task import State
 
 
-@dataclass(frozen=True)
-class Exchange:
+@dataclass(frozen=True, kw_only=True)
+class EarlierTask:
     """An earlier task of a conversation: what was asked, and how it ended."""
 
     id: str
@@ -39,11 +39,18 @@ class Exchange:
     error: BusError | None
 
 
-def exchange_of(earlier: Stored, agent: str) -> Exchange:
+def earlier_task(earlier: Stored, agent: str) -> EarlierTask:
     work, ending = work_of(stored(earlier.request), agent, None), ending_of(stored(earlier.result))
     value = ending.value if ending.state is State.COMPLETED else None
-    asked = str(work.id), work.request.command, work.data, earlier.steering
-    return Exchange(*asked, ending.state, value, ending.error)
+    return EarlierTask(
+        id=str(work.id),
+        text=work.request.command,
+        data=work.data,
+        steering=earlier.steering,
+        state=ending.state,
+        value=value,
+        error=ending.error,
+    )
 
 
 async def read_steering(attempt: Attempt, timeout: float | None) -> list[str]:
@@ -64,8 +71,8 @@ async def read_steering(attempt: Attempt, timeout: float | None) -> list[str]:
 
 
 async def _take_steering(attempt: Attempt, memo: str, give_up: float) -> list[str]:
-    signals = attempt.participant.session.signals
-    with signals.watch(conversations.steering_subject(attempt.ref)) as changed:
+    wakeups = attempt.participant.session.wakeups
+    with wakeups.watch(conversations.steering_subject(attempt.ref)) as changed:
         while True:
             left = give_up - time.time()
             read = partial(conversations.read_steering, memo=memo, or_nothing=left <= 0)
@@ -86,8 +93,8 @@ async def pass_steering_on(attempt: Attempt, to: Watch) -> None:
                 conversations.send_steering(tx, call, UUID(unread.id), unread.text, None)
                 tx.store.update(unread, taken=1)
 
-    signals = attempt.participant.session.signals
-    with signals.watch(conversations.steering_subject(attempt.ref)) as changed:
+    wakeups = attempt.participant.session.wakeups
+    with wakeups.watch(conversations.steering_subject(attempt.ref)) as changed:
         while True:
             await attempt.commit(move)
             await changed.wait()

@@ -22,9 +22,9 @@ from bus.runtime.teams import Membership, first_match
 from bus.runtime.watch import Watch
 from bus.transactions import attempts, caller
 from bus.transactions.tx import Tx
-from bus.wire.context import Hop, Limits
 from bus.wire.envelope import stored
 from bus.wire.failures import revive
+from bus.wire.task import Budget, Hop
 
 _TIES = "crossings"  # Notices in the child's ledger; their kind is the parent's team.
 _LOOK_EVERY = 0.5
@@ -66,7 +66,7 @@ async def delegate_among(
     return await _cross(attempt, order, there, memo)
 
 
-async def keep_ties(parents: Participant, children: Participant, ceiling: Limits | None) -> None:
+async def keep_ties(parents: Participant, children: Participant, ceiling: Budget | None) -> None:
     """Cancel the children whose parents have ended, and count the tokens of those that have."""
     team = parents.seat.topology.team
 
@@ -163,7 +163,7 @@ async def _open(there: Membership, root: Order, detached: bool) -> Watch | Excep
             return watch
 
 
-def _budget_beneath(chain: Sequence[Hop], asked: Limits | None) -> Limits:
+def _budget_beneath(chain: Sequence[Hop], asked: Budget | None) -> Budget:
     """Depth shrinks, as only that can end a loop that runs through several teams."""
     depths = [
         hop.budget.depth - (len(chain) - index)

@@ -22,8 +22,8 @@ from bus.runtime.writes import write_or_veto
 from bus.transactions import attempts, caller, holds, reports, retries, returns
 from bus.transactions.tx import Tx
 from bus.transport.base import Unroutable
-from bus.wire.context import Origin, State
 from bus.wire.failures import describe
+from bus.wire.task import Origin, State
 from bus.wire.traces import Trace
 
 log = logging.getLogger("bus")
@@ -94,7 +94,7 @@ async def _open_root(
         return row, is_new, is_new or (row.ended_at is None and caller.send_again(tx, row, ticket))
 
     try:
-        async with asyncio.timeout(options.get("timeout") or seat.tuning.timeout):
+        async with asyncio.timeout(options.get("send_timeout") or seat.tuning.timeout):
             await session.transport.connected()
             draft = await draft_of(participant, task_id, order, lineage)
             with participant.outbox.watching(ticket) as confirmed:

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from uuid import UUID
 
-from pydantic import ValidationError
-
 from bus.errors import BusError, DeadlineExceeded
 from bus.ledger.rows import CallRow
 from bus.rules import ids
@@ -18,14 +16,14 @@ from bus.runtime.targets import find_agent, no_route
 from bus.transactions.caller import Draft
 from bus.trust import chains
 from bus.trust.seals import Seals
-from bus.wire.context import Hop, Limits, Origin, State
-from bus.wire.envelope import MessageType, compose, invalid
+from bus.wire.envelope import MessageType, compose
 from bus.wire.failures import revive
 from bus.wire.notes import Terms
 from bus.wire.payloads import ExecutionContext
+from bus.wire.task import Budget, Hop, Origin, State
 from bus.wire.traces import Trace
 
-_NO_LIMITS = Limits()
+_NO_LIMITS = Budget()
 
 
 @dataclass(slots=True)
@@ -130,32 +128,29 @@ def _terms(
     options = order.options
     # An owner's start is turned away while its conversation is busy, so it never waits.
     before = last if last and last.ended_at is None and order.assignment is None else None
-    try:
-        hop = Hop(
-            task=task_id,
-            agent=agent,
-            budget=options.get("budget") or _NO_LIMITS,
-            detached=lineage.detached,
-            fork=order.fork,
-            follows=before and before.id,
-            follows_until=before and datetime.fromtimestamp(before.deadline, UTC),
-        )
-        return Terms(
-            data=options.get("data"),
-            deadline=datetime.fromtimestamp(lineage.deadline, UTC),
-            chain=(*lineage.above, hop),
-            origin=lineage.origin,
-            requester=lineage.requester,
-            trace=lineage.trace.id,
-            traceparent=lineage.trace.traceparent,
-            tracestate=lineage.trace.state,
-            interactive=lineage.interactive,
-            conversation=order.conversation,
-            turn=last.turn + 1 if last else 0,
-            retry_of=order.retry_of,
-            route=options.get("route"),
-            environment=order.environment,
-            assignment=order.assignment,
-        )
-    except ValidationError as error:
-        raise invalid(error) from None
+    hop = Hop(
+        task=task_id,
+        agent=agent,
+        budget=options.get("budget") or _NO_LIMITS,
+        detached=lineage.detached,
+        fork=order.fork,
+        follows=before and before.id,
+        follows_until=before and datetime.fromtimestamp(before.deadline, UTC),
+    )
+    return Terms(
+        data=options.get("data"),
+        deadline=datetime.fromtimestamp(lineage.deadline, UTC),
+        chain=(*lineage.above, hop),
+        origin=lineage.origin,
+        requester=lineage.requester,
+        trace=lineage.trace.id,
+        traceparent=lineage.trace.traceparent,
+        tracestate=lineage.trace.state,
+        interactive=lineage.interactive,
+        conversation=order.conversation,
+        turn=last.turn + 1 if last else 0,
+        retry_of=order.retry_of,
+        route=options.get("route"),
+        environment=order.environment,
+        assignment=order.assignment,
+    )

@@ -30,7 +30,7 @@ async def proceed(attempt: Attempt, *, ask_owner: bool = True) -> None:
         if look(tx, row) == (False, False):
             permits.owner_is_silent(tx, row)
 
-    with session.signals.watch(attempt.ref) as changed:
+    with session.wakeups.watch(attempt.ref) as changed:
         number = await attempt.commit(permits.ask) if asks else 0
         async with attempt.waiting():
             while (state := await attempt.commit(look)) != (False, True):
@@ -40,7 +40,7 @@ async def proceed(attempt: Attempt, *, ask_owner: bool = True) -> None:
 
 
 async def take_turn(attempt: Attempt) -> list[Stored]:
-    """Wait for the tasks before this one in its conversation, and give their exchanges."""
+    """Wait for the tasks before this one in its conversation, and give their records."""
     session = attempt.participant.session
     own = attempt.work.chain[-1]
     look = partial(conversations.take_turn, own=own)
@@ -48,7 +48,7 @@ async def take_turn(attempt: Attempt) -> list[Stored]:
     while isinstance(found, str):
         blocker = found
         with contextlib.ExitStack() as stack:
-            ended = stack.enter_context(session.signals.watch(conversations.ended_subject(blocker)))
+            ended = stack.enter_context(session.wakeups.watch(conversations.ended_subject(blocker)))
             found = await attempt.commit(look)  # It may have ended before we listened.
             if found == blocker:
                 left = conversations.expected_until(own) - time.time()

@@ -19,8 +19,8 @@ from bus.runtime.threads import blocking_in_threads
 from bus.runtime.watch import Watch
 from bus.transactions import caller, prompts
 from bus.wire import codec
-from bus.wire.context import Prompt
 from bus.wire.notes import MAX_STEERING_TEXT, Answer
+from bus.wire.task import Prompt
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class Handle:
             why = f"the result is not a valid {mismatch.title}: {codec.explain(mismatch)}"
             raise InvalidMessage(why, agent=status.agent, task_id=self.id) from None
 
-    def updates(self, after: int = 0) -> AsyncIterator[Update]:
+    def updates(self, *, after: int = 0) -> AsyncIterator[Update]:
         """Each update after the cursor, once and in order. The last one has the final state."""
         return self._watch.updates(after)
 

@@ -170,7 +170,9 @@ class Host:
         await self._briskly(self._runner.start())
         await self._briskly(asyncio.gather(self._inbox.start(), self._intake.start()))
         for handler in handlers_of(self.agent).late_results.values():
-            self._service.spawn(hand_over_late_results(self.participant, handler, self.agent.retry))
+            self._service.spawn(
+                hand_over_late_results(self.participant, handler, self.agent.message_retry)
+            )
 
     async def _withdraw(self, *, flush: bool) -> None:
         if not flush:

@@ -23,7 +23,6 @@ from bus.transactions import receipts
 from bus.transport.base import Consumer, Delivery, Subscription, Unroutable
 from bus.trust.seals import Untrusted, check_answers
 from bus.wire.codec import digest
-from bus.wire.context import Failure
 from bus.wire.envelope import (
     AgentMessage,
     DeliveryMode,
@@ -38,6 +37,7 @@ from bus.wire.fields import now
 from bus.wire.names import folded
 from bus.wire.notes import Receipt
 from bus.wire.parcels import from_queue, parcel_for, with_handover
+from bus.wire.task import Failure
 from bus.wire.topology import REPLAY_HEADER, Queue
 
 log = logging.getLogger("bus")
@@ -171,7 +171,7 @@ class Inbox:
         return reply
 
     async def _take_receipt(self, key: str, until: float) -> ReceiptRow:
-        with self._session.signals.watch(key) as changed:
+        with self._session.wakeups.watch(key) as changed:
             while not (
                 row := await self._participant.transact(
                     partial(receipts.take, key=key, expires_at=until)
@@ -216,7 +216,11 @@ class Inbox:
         self, functions: list[Handler], message: AgentMessage
     ) -> tuple[Reply | None, tuple[Failure, ...]]:
         name, until = self._agent.name, expires_at(message)
-        retry = ONCE if message.delivery_mode is DeliveryMode.FIRE_AND_FORGET else self._agent.retry
+        retry = (
+            ONCE
+            if message.delivery_mode is DeliveryMode.FIRE_AND_FORGET
+            else self._agent.message_retry
+        )
         handling = Handling(message, name, self._session.topology.team)
         current_message.set(handling)
         value = None

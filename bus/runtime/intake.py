@@ -67,7 +67,7 @@ class Intake:
 
     async def _follow_pauses(self) -> None:
         """Any replica may have taken the signal."""
-        with self._session.signals.watch(self._participant.seat.intake) as changed:
+        with self._session.wakeups.watch(self._participant.seat.intake) as changed:
             while True:
                 await self._participant.transact(holds.look_at_intake)
                 self._feed()

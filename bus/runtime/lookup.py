@@ -3,6 +3,7 @@
 import contextlib
 import time
 from functools import partial
+from typing import Literal
 from uuid import UUID
 
 from bus.errors import UnknownTask, Unreachable
@@ -14,10 +15,11 @@ from bus.runtime.session import Session
 from bus.runtime.watch import Watch
 from bus.transactions import caller
 from bus.transactions.tx import Tx
-from bus.wire.context import State
 from bus.wire.events import Event, events_in
 from bus.wire.parcels import Parcel
+from bus.wire.task import State
 
+Scope = Literal["roots", "own", "team"]
 _READ_UP_TO = "own tasks read up to"
 
 
@@ -28,14 +30,12 @@ def checked_id(task_id: UUID | str) -> str:
         raise UnknownTask(f"{str(task_id)[:60]!r} is not a task id, which is a UUID") from None
 
 
-async def find_task(
-    participant: Participant, task_id: UUID | str, *, operator: bool, own_root: bool = False
-) -> Watch:
+async def find_task(participant: Participant, task_id: UUID | str, scope: Scope) -> Watch:
     task_id, session = checked_id(task_id), participant.session
 
     def may_see(task_caller: str, owned: bool) -> bool:
         return (
-            (operator and participant.seat.may_operate(participant.name))
+            (scope == "team" and participant.seat.may_operate(participant.name))
             or owned
             or task_caller == participant.name
         )
@@ -44,7 +44,7 @@ async def find_task(
         row = tx.store.get(CallRow, task_id)
         if row and not may_see(row.caller, bool(row.owned)):
             raise _unknown(session, task_id)
-        if row and own_root and not tx.store.is_root_of(participant.name, task_id):
+        if row and scope == "roots" and not tx.store.is_root_of(participant.name, task_id):
             raise _unknown(session, task_id)
         if row and row.ended_at is None:
             caller.attach(tx, row, row.seq)
@@ -59,7 +59,7 @@ async def find_task(
         adopted = submitted and _row_for(session, submitted)
         if not (submitted and adopted and may_see(adopted.caller, bool(adopted.owned))):
             raise _unknown(session, task_id)
-        if own_root and not _is_root_of(participant.name, submitted):
+        if scope == "roots" and not _is_root_of(participant.name, submitted):
             raise _unknown(session, task_id)
         await participant.transact(partial(_adopt, row=adopted, parent_id=submitted.parent))
     watch = Watch(participant, task_id, submitted.reply_to if submitted else None)

@@ -121,7 +121,7 @@ def _handover_in_hand(message: AgentMessage) -> str | None:
 
 def _patience(session: Session, timeout: float | None) -> float:
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise InvalidMessage("timeout= takes a number of seconds above zero")
+        raise InvalidMessage("send_timeout= takes a number of seconds above zero")
     return timeout or session.tuning.timeout
 
 

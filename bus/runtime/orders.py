@@ -7,8 +7,6 @@ from datetime import datetime, timedelta
 from typing import Any, TypedDict, cast
 from uuid import UUID
 
-from pydantic import ValidationError
-
 from bus.errors import InvalidMessage
 from bus.rules import ids
 from bus.runtime.threads import is_async
@@ -16,16 +14,16 @@ from bus.runtime.writes import Transaction
 from bus.transactions.tx import Tx
 from bus.wire.artifacts import Artifact, checksum_fault
 from bus.wire.codec import digest, dump
-from bus.wire.context import Assignment, Limits, Origin, Route
-from bus.wire.envelope import AgentEndpoint, Party, endpoint, invalid
+from bus.wire.envelope import AgentEndpoint, Party, endpoint
 from bus.wire.payloads import ExecutionContext, ExecutionRequest, Expectations
+from bus.wire.task import Assignment, Budget, ModelRoute, Origin
 
 When = float | timedelta | datetime
 _LONGEST = 3650 * 86_400
 _CLASSES = {
-    "budget": (Limits, "Budget(...)"),
+    "budget": (Budget, "Budget(...)"),
     "origin": (Origin, "Origin(...)"),
-    "route": (Route, "Route(...)"),
+    "route": (ModelRoute, "ModelRoute(...)"),
     "expectations": (Expectations, "Expectations.new(...)"),
     "environment": (Mapping, "a dict of texts"),
 }
@@ -34,11 +32,11 @@ _CLASSES = {
 class Content(TypedDict, total=False):
     data: Any
     deadline: When | None
-    budget: Limits | None
+    budget: Budget | None
     artifacts: Sequence[Artifact]
     context: ExecutionContext | None
     expectations: Expectations | None
-    route: Route | None
+    route: ModelRoute | None
     environment: Mapping[str, str] | None
     write: Callable[[Transaction], object] | None
 
@@ -46,7 +44,7 @@ class Content(TypedDict, total=False):
 class AtTheRoot(TypedDict, total=False):
     origin: Origin | None
     requester: str | None
-    timeout: float | None
+    send_timeout: float | None
 
 
 class Options(Content, total=False):
@@ -99,23 +97,20 @@ class Order:
         context = options.get("context")
         if context is None and inherited:
             context = inherited.model_copy(update={"task_id": str(task_id), "phase": to.phase})
-        try:
-            return ExecutionRequest(
-                command=self.text,
-                context=context
-                or ExecutionContext(
-                    task_id=to.task_id or str(task_id),
-                    item_id=to.item_id or "",
-                    cycle=0,
-                    phase=to.phase,
-                    workspace_root="",
-                    workspace_id="",
-                ),
-                input_artifacts=list(options.get("artifacts") or ()),
-                expectations=options.get("expectations"),
-            )
-        except ValidationError as error:
-            raise invalid(error) from None
+        return ExecutionRequest(
+            command=self.text,
+            context=context
+            or ExecutionContext(
+                task_id=to.task_id or str(task_id),
+                item_id=to.item_id or "",
+                cycle=0,
+                phase=to.phase,
+                workspace_root="",
+                workspace_id="",
+            ),
+            input_artifacts=list(options.get("artifacts") or ()),
+            expectations=options.get("expectations"),
+        )
 
     def fingerprint(self, request: ExecutionRequest) -> str:
         options, to = self.options, self.to
@@ -129,6 +124,11 @@ class Order:
 def order_of(target: Party, text: str, given: Mapping[str, Any], kind: type[Any]) -> Order:
     """`kind` is the TypedDict of the options that may be given here."""
     if unknown := given.keys() - kind.__optional_keys__:
+        if "timeout" in unknown:
+            raise TypeError(
+                "there is no timeout= here: deadline= ends the task, and handle.wait(seconds) "
+                "ends only the wait"
+            )
         known = ", ".join(sorted(kind.__optional_keys__))
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
     if not isinstance(text, str):

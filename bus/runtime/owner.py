@@ -8,8 +8,6 @@ from functools import partial
 from typing import Any, Literal, Unpack
 from uuid import UUID, uuid4
 
-from pydantic import ValidationError
-
 from bus.background import Background, unwatched
 from bus.errors import BusError, Conflict, InvalidMessage, NoRoute, Refused, UnknownTask, Vetoed
 from bus.ledger.rows import CallRow
@@ -31,12 +29,12 @@ from bus.runtime.threads import blocking_in_threads
 from bus.runtime.watch import Watch
 from bus.transactions import registrations
 from bus.transactions.tx import Tx
-from bus.wire.context import Assignment, Hop, State
-from bus.wire.envelope import Party, invalid
+from bus.wire.envelope import Party
 from bus.wire.notes import Progress
+from bus.wire.task import Assignment, Hop, State
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Admission:
     """What became of a start. All but `opened` leave nothing behind, and have a `reason`."""
 
@@ -47,16 +45,16 @@ class Admission:
     reason: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     """`settlement` is the final state, or `None` until then. `partial` is its last progress."""
 
     id: str
     assignment: Assignment
-    settlement: State | None
-    value: Any
-    error: BusError | None
-    stopped_by: str | None
+    settlement: State | None = None
+    value: Any = None
+    error: BusError | None = None
+    stopped_by: str | None = None
     partial: str | None
 
 
@@ -95,17 +93,14 @@ class Owner:
         """Open a task, or find the one that these names opened before."""
         if conversation not in ("instance", "attempt"):
             raise InvalidMessage('conversation= says how long it lives: "instance" or "attempt"')
-        try:
-            names = Assignment(
-                owner=self.name,
-                instance=instance,
-                attempt=attempt,
-                assignment=assignment,
-                participant=participant,
-                generation=generation,
-            )
-        except ValidationError as error:
-            raise invalid(error) from None
+        names = Assignment(
+            owner=self.name,
+            instance=instance,
+            attempt=attempt,
+            assignment=assignment,
+            participant=participant,
+            generation=generation,
+        )
         order = order_of(target, text, options, StartOptions)
         talk = ids.conversation_of(names, for_one_attempt=conversation == "attempt")
         task_id = ids.assignment_id(self._participant.seat.topology.team, names)
@@ -145,9 +140,14 @@ class Owner:
             if not standing.live:
                 self._judge(order, standing)
             if not is_known:
-                settings = order.assignment, order.options.get("route"), order.environment or {}
                 task = OwnedTask(
-                    task_id, order.to.agent_id, order.text, order.options.get("data"), *settings
+                    id=task_id,
+                    agent=order.to.agent_id,
+                    text=order.text,
+                    data=order.options.get("data"),
+                    assignment=order.assignment,
+                    route=order.options.get("route"),
+                    environment=order.environment or {},
                 )
                 word, reason = await consult(self._authorize, task, "opening")
                 self._judge(order, replace(standing, word=word, reason=reason))
@@ -158,14 +158,14 @@ class Owner:
         except _NotOpened as turned_away:
             judgement = turned_away.judgement
             assert judgement.refusal
-            return Admission(judgement.kind, task_id, reason=judgement.refusal.message)
+            return Admission(kind=judgement.kind, task_id=task_id, reason=judgement.refusal.message)
         except Conflict:
             why = "these names already started a task with other input or configuration"
-            return Admission("conflict", task_id, reason=why)
+            return Admission(kind="conflict", task_id=task_id, reason=why)
         except (Refused, NoRoute) as error:
             kind: Kind = "vetoed" if isinstance(error, Vetoed) else "refusal"
-            return Admission(kind, task_id, reason=error.message)
-        return Admission("opened", task_id, Handle(watch), replayed=not is_new)
+            return Admission(kind=kind, task_id=task_id, reason=error.message)
+        return Admission(kind="opened", task_id=task_id, handle=Handle(watch), replayed=not is_new)
 
     def _standing(self, tx: Tx, order: Order) -> tuple[Standing, CallRow | None]:
         live = registrations.is_live(tx, self._token)
@@ -202,10 +202,16 @@ class Owner:
             return owned_task(row, tx.store.request(row.id)), partial
 
         task, partial_text = await self._participant.transact(read)
+        outcome = Outcome(id=status.id, assignment=task.assignment, partial=partial_text)
         if not status.done or status.unconfirmed:
-            return Outcome(status.id, task.assignment, None, None, None, None, partial_text)
-        ending = status.state, status.value, status.error, status.stopped_by
-        return Outcome(status.id, task.assignment, *ending, partial_text)
+            return outcome
+        return replace(
+            outcome,
+            settlement=status.state,
+            value=status.value,
+            error=status.error,
+            stopped_by=status.stopped_by,
+        )
 
 
 @asynccontextmanager

@@ -73,7 +73,7 @@ class Participant:
 
         self.lease.start(partial(from_thread, self._on_dead), partial(from_thread, self._on_lost))
         self.session.participants.append(self)
-        self.session.signals.listen(self.seat.orphans, self.outbox.look_again)
+        self.session.wakeups.listen(self.seat.orphans, self.outbox.look_again)
         self.session.transport.on_reconnect.append(self._on_reconnect)
         self.session.directory.on_takeover.append(self._on_takeover)
 
@@ -135,10 +135,10 @@ class Participant:
                 log.exception("the follow-up to a commit failed")
         tx.callbacks.clear()  # They point back at it, and would keep its messages in memory.
         if tx.touched:
-            self.session.signals.fire(tx.touched)
+            self.session.wakeups.fire(tx.touched)
             self.session.wake(tx.peers, tx.touched)
         if tx.glimpses:
-            self.session.signals.leave(tx.glimpses)
+            self.session.wakeups.leave(tx.glimpses)
 
     def _on_dead(self, process: ProcessRow) -> None:
         if process.id not in self._reaping and self.seat.seated:

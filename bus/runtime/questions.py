@@ -14,8 +14,8 @@ from bus.runtime.attempt import Attempt, current_step
 from bus.transactions import prompts
 from bus.transactions.prompts import Question
 from bus.wire.codec import digest
-from bus.wire.context import Button, Prompt
-from bus.wire.envelope import invalid
+from bus.wire.fields import invalid
+from bus.wire.task import Button, Prompt
 
 Buttons = Sequence[str | tuple[str, str] | Button] | Mapping[str, str]
 
@@ -29,9 +29,9 @@ async def ask(
             code="no_person",
         )
     prompt, asked = _prompt(attempt, text, buttons, key)
-    if not attempt.claim(str(prompt.id)):
+    if not attempt.claim(prompt.id):
         raise Conflict("this question is asked twice in one task; give each a key= of its own")
-    with attempt.participant.session.signals.watch(str(prompt.id)) as changed:
+    with attempt.participant.session.wakeups.watch(prompt.id) as changed:
         question = await attempt.commit(
             lambda tx, row: prompts.ask(tx, row, prompt, asked, timeout)
         )

@@ -12,8 +12,8 @@ from pydantic import BaseModel, TypeAdapter
 
 from bus.errors import BusError, InvalidMessage
 from bus.wire import codec
-from bus.wire.context import Failure
 from bus.wire.failures import describe, revive
+from bus.wire.task import Failure
 
 Function = Callable[..., Any]
 

@@ -4,12 +4,12 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TypeVar
 
 import tenacity
 
-from bus.errors import InvalidMessage
+from bus.errors import SetupError
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
@@ -20,6 +20,7 @@ class Retry:
     """Up to `attempts` tries in all. The pause starts at `delay` seconds and doubles."""
 
     attempts: int = 3
+    _: KW_ONLY
     delay: float = 0.2
     max_delay: float = 30
     on: type[Exception] | tuple[type[Exception], ...] = Exception
@@ -31,10 +32,10 @@ class Retry:
         if not (
             numbers and self.attempts >= 1 and 0 <= self.delay < math.inf and self.max_delay >= 0
         ):
-            raise InvalidMessage("Retry needs at least one attempt, and delays of zero or more")
+            raise SetupError("Retry needs at least one attempt, and delays of zero or more")
         kinds = self.on if isinstance(self.on, tuple) else (self.on,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
-            raise InvalidMessage("Retry's on= takes an exception class, or a tuple of them")
+            raise SetupError("Retry's on= takes an exception class, or a tuple of them")
 
 
 ONCE = Retry(attempts=1)

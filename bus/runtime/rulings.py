@@ -17,14 +17,14 @@ from bus.runtime.participant import Participant
 from bus.transactions import permits, registrations
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
-from bus.wire.context import Assignment, Route
 from bus.wire.envelope import stored
+from bus.wire.task import Assignment, ModelRoute
 
 log = logging.getLogger("bus")
 _AT_ONCE = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OwnedTask:
     """What `authorize` is asked about. At its opening, `agent` is the target as it was given."""
 
@@ -33,7 +33,7 @@ class OwnedTask:
     text: str
     data: Any
     assignment: Assignment
-    route: Route | None
+    route: ModelRoute | None
     environment: dict[str, str]
 
 
@@ -44,8 +44,15 @@ Authorize = Callable[[OwnedTask, Phase], Any]
 def owned_task(row: CallRow, request: bytes) -> OwnedTask:
     work = work_of(stored(request), row.agent, None)
     assert work.assignment
-    settings = work.assignment, work.route, work.environment or {}
-    return OwnedTask(row.id, row.agent, work.request.command, work.data, *settings)
+    return OwnedTask(
+        id=row.id,
+        agent=row.agent,
+        text=work.request.command,
+        data=work.data,
+        assignment=work.assignment,
+        route=work.route,
+        environment=work.environment or {},
+    )
 
 
 async def consult(
@@ -70,7 +77,7 @@ class Rulings:
 
     async def serve(self) -> None:
         participant, work = self._participant, Background()
-        with participant.session.signals.watch(participant.seat.rulings) as changed:
+        with participant.session.wakeups.watch(participant.seat.rulings) as changed:
             try:
                 while True:
                     changed.clear()

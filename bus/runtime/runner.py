@@ -28,11 +28,11 @@ from bus.transport.base import Delivery
 from bus.trust.seals import Untrusted
 from bus.wire import codec
 from bus.wire.artifacts import checksum_fault
-from bus.wire.context import State
 from bus.wire.envelope import AgentMessage, stored
 from bus.wire.failures import as_failed
 from bus.wire.payloads import Output
 from bus.wire.results import Ending, deadline_passed, returned, stopped
+from bus.wire.task import State
 from bus.wire.traces import Trace
 
 log = logging.getLogger("bus")
@@ -130,15 +130,15 @@ class Runner:
         return storing
 
     async def _keep_claiming(self) -> None:
-        signals, subject = self._session.signals, self._participant.seat.orphans
-        signals.listen(subject, self._orphans_seen.set)
+        wakeups, subject = self._session.wakeups, self._participant.seat.orphans
+        wakeups.listen(subject, self._orphans_seen.set)
         try:
             while True:
                 self._orphans_seen.clear()
                 await self._claim()
                 await self._orphans_seen.wait()
         finally:
-            signals.forget(subject, self._orphans_seen.set)
+            wakeups.forget(subject, self._orphans_seen.set)
 
     async def _claim(self) -> None:
         def claim(tx: Tx, limit: int) -> bool:
@@ -155,7 +155,7 @@ class Runner:
     def _begin(self, row: TaskRow, work: Work, above: Trace | None = None) -> None:
         attempt = Attempt(self._participant, self.places, row, work, above or work.trace)
         self._attempts.add(attempt)
-        self._session.signals.listen(attempt.ref, attempt.recheck)
+        self._session.wakeups.listen(attempt.ref, attempt.recheck)
         self._handlers.spawn(self._run(attempt))
 
     async def _run(self, attempt: Attempt) -> None:
@@ -185,7 +185,7 @@ class Runner:
                 _look_up_ending(attempt)
             attempt.stop()
             self._attempts.discard(attempt)
-            self._session.signals.forget(attempt.ref, attempt.recheck)
+            self._session.wakeups.forget(attempt.ref, attempt.recheck)
             attempt.occupant.leave()
             if self._more_orphans:
                 self._orphans_seen.set()
@@ -290,7 +290,7 @@ def _announce(attempt: Attempt) -> None:
 
 def _shares_deadline(error: BaseException, attempt: Attempt) -> bool:
     """A child with the same deadline and a clock slightly ahead reports it first."""
-    passed = isinstance(error, DeadlineExceeded) and error.code == DeadlineExceeded.default_code
+    passed = isinstance(error, DeadlineExceeded) and error.code == DeadlineExceeded.code
     return passed and attempt.seconds_left() < 0.25
 
 

@@ -16,7 +16,7 @@ from bus.ledger.committer import Committer
 from bus.runtime.directory import Directory
 from bus.runtime.places import Suspects
 from bus.runtime.post import Post
-from bus.runtime.signals import Signals
+from bus.runtime.wakeups import Wakeups
 from bus.settings import Settings
 from bus.transactions.figures import Figures
 from bus.transactions.tx import EVERYTHING, Tx
@@ -52,7 +52,7 @@ class Session:
         self.process = (f"{self.member}." if self.member else "") + uuid4().hex[:16]
         self.queue = self.topology.process_queue(self.process)
         self.background = Background()
-        self.signals = Signals()
+        self.wakeups = Wakeups()
         self.checker = Checker()
         self.suspects = Suspects()
         self.transport = transport_for(settings, self.topology)
@@ -82,7 +82,7 @@ class Session:
         async with self.in_time("cannot read the directory"):
             await self._consumer.started()
             await self.directory.open()
-        self.transport.on_reconnect.append(lambda: self.signals.fire([EVERYTHING]))
+        self.transport.on_reconnect.append(lambda: self.wakeups.fire([EVERYTHING]))
         self.background.spawn(self._watch_loop())
         if self.trust:
             self.background.spawn(self._watch_trust(self.trust))
@@ -92,7 +92,7 @@ class Session:
         for reply in self._replies.values():
             if not reply.done():
                 reply.set_exception(closed_error())
-        self.signals.fire([EVERYTHING])
+        self.wakeups.fire([EVERYTHING])
         await self.directory.close()
         await self.checker.close()
         await self.background.cancel()
@@ -180,7 +180,7 @@ class Session:
             return
         delivery.ack()
         if isinstance(message.bus, Wake):
-            self.signals.fire(message.bus.subjects or [EVERYTHING])
+            self.wakeups.fire(message.bus.subjects or [EVERYTHING])
         elif message.msg_type is MessageType.RESPONSE or isinstance(message.bus, Receipt):
             reply = self._replies.get(message.correlation_id or message.id)
             if reply and not reply.done():

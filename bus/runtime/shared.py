@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 import orjson
-from pydantic import ValidationError
 
 from bus.background import happens
 from bus.errors import InvalidMessage
@@ -16,11 +15,10 @@ from bus.runtime.threads import blocking_in_threads
 from bus.transactions import sharing
 from bus.transactions.tx import Tx
 from bus.wire import codec
-from bus.wire.context import Failure
-from bus.wire.envelope import invalid
 from bus.wire.failures import revive
 from bus.wire.notes import Share
 from bus.wire.payloads import ContextUpdate, Operation
+from bus.wire.task import Failure
 
 
 class Shared:
@@ -53,10 +51,7 @@ class Shared:
     async def _update(self, key: str, value: object, operation: Operation) -> None:
         most = min(MAX_BYTES, self._attempt.participant.seat.tuning.message_bytes // 2)
         codec.check_limits(codec.dump(value), most, MAX_DEPTH)
-        try:
-            update = ContextUpdate(key=_checked(key), value=value, operation=operation)
-        except ValidationError as error:
-            raise invalid(error) from None
+        update = ContextUpdate(key=_checked(key), value=value, operation=operation)
         await self._call(None, update)
 
     async def _call(self, key: str | None, update: ContextUpdate | None) -> dict[str, Any]:
@@ -85,7 +80,7 @@ class Shared:
             member = session.directory.member(keeper)
             return member.owner.epoch if member else 1
 
-        with session.signals.watch(f"{attempt.ref}/{name}") as answered:
+        with session.wakeups.watch(f"{attempt.ref}/{name}") as answered:
             asked_in = epoch()
             await attempt.commit(send)
             async with contextlib.AsyncExitStack() as stack:

@@ -7,14 +7,14 @@ from bus.errors import BusError, DeadlineExceeded, TaskCanceled
 from bus.ledger.rows import CallRow
 from bus.rules.lifecycle import is_final
 from bus.transactions.prompts import open_prompts
-from bus.wire.context import Origin, Prompt, State
 from bus.wire.payloads import Output
 from bus.wire.results import Ending, stop_error
+from bus.wire.task import Origin, Prompt, State
 
 _STATES = {state.value: state for state in State}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Update:
     """`seq` is the cursor to give to `updates(after=)`."""
 
@@ -25,7 +25,7 @@ class Update:
     paused: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Status:
     """`unconfirmed` means that the caller gave up on an agent that stayed silent."""
 

@@ -18,8 +18,8 @@ from bus.transactions import attempts
 from bus.transactions.retries import KEPT
 from bus.transactions.tx import Tx
 from bus.wire.codec import check_limits, clip, digest
-from bus.wire.context import Failure
 from bus.wire.failures import revive
+from bus.wire.task import Failure
 
 SLOW = 1.0  # Only a step that takes this long is shown to operators while it runs.
 

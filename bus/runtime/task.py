@@ -19,7 +19,7 @@ from bus.rules.admission import is_fork, tightest
 from bus.runtime import conversation, questions, tracing
 from bus.runtime.attempt import Attempt, branch, current_step, quietly
 from bus.runtime.connection import Bus, in_several_teams, memberships_of
-from bus.runtime.conversation import Exchange
+from bus.runtime.conversation import EarlierTask
 from bus.runtime.crossing import delegate_among
 from bus.runtime.delegation import delegate_child
 from bus.runtime.handle import Handle
@@ -34,7 +34,6 @@ from bus.transactions.tx import Tx
 from bus.trust.identity import caller_in, resolved
 from bus.wire.artifacts import Artifact
 from bus.wire.codec import clip
-from bus.wire.context import Assignment, Budget, Button, Origin, Route
 from bus.wire.envelope import (
     PUBLISH_TTL,
     AgentMessage,
@@ -45,6 +44,7 @@ from bus.wire.envelope import (
 from bus.wire.names import checked_topic
 from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ExecutionContext, Expectations
+from bus.wire.task import Assignment, Budget, Button, ModelRoute, Origin
 from bus.wire.topology import Address
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Task:
         self.trace_id: str = work.trace.id
         self.conversation: str = work.conversation or self.id
         self.expectations: Expectations | None = work.request.expectations
-        self.route: Route | None = work.route
+        self.route: ModelRoute | None = work.route
         self.environment: dict[str, str] = work.environment or {}
         self.assignment: Assignment | None = work.assignment
         self.shared = Shared(attempt)
@@ -105,7 +105,7 @@ class Task:
     @property
     def budget(self) -> Budget:
         """The lowest of each limit set on this task or above it; not what is left of it."""
-        return Budget(**tightest(self._attempt.work.chain).model_dump())
+        return tightest(self._attempt.work.chain)
 
     @property
     def is_fork(self) -> bool:
@@ -113,10 +113,10 @@ class Task:
         return is_fork(self._attempt.work.chain) and self.caller == self.agent
 
     @cached_property
-    def exchanges(self) -> tuple[Exchange, ...]:
+    def earlier(self) -> tuple[EarlierTask, ...]:
         """The earlier tasks of its conversation, oldest first."""
         name = self._attempt.participant.name
-        return tuple(conversation.exchange_of(earlier, name) for earlier in self._earlier)
+        return tuple(conversation.earlier_task(one, name) for one in self._earlier)
 
     @property
     def step_key(self) -> str:
@@ -255,7 +255,7 @@ class Task:
         return Handle(await conversation.own_child(self._attempt, task_id))
 
     @blocking_in_threads
-    async def steering(self, timeout: float | None = 0) -> list[str]:
+    async def steering(self, *, timeout: float | None = 0) -> list[str]:
         """What its caller has added since the last look. With a `timeout`, waits for some."""
         return await conversation.read_steering(self._attempt, timeout)
 
@@ -273,10 +273,10 @@ class Task:
         return await questions.ask(self._attempt, question, buttons, key, timeout)
 
     @blocking_in_threads
-    async def sleep(self, until: When) -> None:
+    async def sleep(self, when: When, /) -> None:
         """Wait without holding a place. A restart goes on with what is left of the time."""
-        attempt, wake_at = self._attempt, moment(until, "sleep")
-        memo = attempt.identify("sleep", str(until))
+        attempt, wake_at = self._attempt, moment(when, "sleep")
+        memo = attempt.identify("sleep", str(when))
         if body := attempt.past.memos.get(memo):
             wake_at = float(body)
         else:
@@ -289,19 +289,20 @@ class Task:
     async def publish(
         self,
         topic: str,
-        payload: object,
+        payload: object = None,
         *,
         ttl: Lifetime = PUBLISH_TTL,
         mode: DeliveryMode | str = DeliveryMode.BROADCAST,
-    ) -> None:
-        """Publish once, however often the handler is replayed."""
+    ) -> UUID:
+        """Publish once, however often the handler is replayed. Returns the message's id."""
         attempt, seat = self._attempt, self._attempt.participant.seat
         address = Address(seat.topology.topics, checked_topic(topic))
         memo = attempt.identify("publish", topic, payload)
+        message_id = ids.derive(attempt.ref, memo)
         if memo in attempt.past.memos:
-            return
+            return message_id
         message = AgentMessage.publish(seat.name, payload, ttl=ttl, mode=mode)
-        message = message.model_copy(update={"id": ids.derive(attempt.ref, memo)})
+        message = message.model_copy(update={"id": message_id})
         parcel = parcel_for(message, attempt.participant.session.post.encode(message), address)
 
         def record(tx: Tx, row: TaskRow) -> None:
@@ -310,6 +311,7 @@ class Task:
 
         with tracing.sending(message, topic) as span:
             await attempt.commit(record)
+        return message_id
 
     def progress(self, text: str) -> Awaitable[None]:
         """Tell the caller how it is going. Works from any thread; awaiting it is optional."""

@@ -16,10 +16,10 @@ from bus.runtime.status import Status, Update, ends_by, status_of
 from bus.runtime.targets import waiting_note
 from bus.transactions import caller, returns
 from bus.transactions.tx import Tx
-from bus.wire.context import State
 from bus.wire.envelope import stored
 from bus.wire.notes import Progress
 from bus.wire.results import Ending, ending_of
+from bus.wire.task import State
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Watch:
 
     async def look(self, *, as_first_seen: bool = False) -> tuple[CallRow, Status]:
         """`as_first_seen` is for a waiter, which will be woken by whatever it misses now."""
-        glimpse = self.session.signals.take(self.id, self.participant.seat.ledger_id)
+        glimpse = self.session.wakeups.take(self.id, self.participant.seat.ledger_id)
         if as_first_seen and glimpse and time.time() < glimpse.good_until:
             row, ending = glimpse.row, glimpse.ending
         else:
@@ -65,12 +65,13 @@ class Watch:
                 return row, status, True
             return row, status, enough(row, status) or time.time() >= stop_at
 
-        with self.session.signals.watch(self.id) as changed:
+        with self.session.wakeups.watch(self.id) as changed:
             row, status, over = await look()
             if not over:
                 async with awaiting_the_bus():
                     while not over:
                         patience = min(stop_at, self._looks_again_at(row)) - time.time()
+                        # Cheaper than `happens`, and every task comes through here.
                         timer = asyncio.get_running_loop().call_later(patience, changed.set)
                         try:
                             await changed.wait()
@@ -82,7 +83,7 @@ class Watch:
     async def updates(self, after: int) -> AsyncIterator[Update]:
         grace = self.session.tuning.grace
         gap_since: float | None = None
-        with self.session.signals.watch(self.id) as changed:
+        with self.session.wakeups.watch(self.id) as changed:
             while True:
                 changed.clear()
                 row, status = await self.look()
@@ -92,11 +93,17 @@ class Watch:
                         break
                     note = Progress.model_validate_json(body)
                     after, gap_since, skip = seq, None, False
-                    yield Update(seq, note.state, note.text, note.prompts, note.paused is not None)
+                    yield Update(
+                        seq=seq,
+                        state=note.state,
+                        text=note.text,
+                        prompts=note.prompts,
+                        paused=note.paused is not None,
+                    )
                 last_update = row.seq - (row.ended_at is not None)
                 if status.done and (after >= last_update or skip or status.unconfirmed):
                     self._collect(row)
-                    yield Update(max(row.seq, last_update + 1, 1), status.state)
+                    yield Update(seq=max(row.seq, last_update + 1, 1), state=status.state)
                     return
                 if after < last_update and gap_since is None:  # One is late, or was lost.
                     gap_since = time.time()

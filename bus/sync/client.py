@@ -7,16 +7,17 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
 from uuid import UUID
 
-from bus.runtime import lifetime
 from bus.runtime.agent import Agent, Handler
+from bus.runtime.connect import connect as connect_async
 from bus.runtime.connection import Bus as AsyncBus
 from bus.runtime.handle import Handle as AsyncHandle
+from bus.runtime.lookup import Scope
 from bus.runtime.orders import RootOptions
 from bus.settings import Folders, Teams, Tuning
 from bus.sync.handle import Handle
 from bus.sync.process import Connector
-from bus.wire.context import State
 from bus.wire.envelope import Party
+from bus.wire.task import State
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,7 +37,7 @@ def connect(
 ) -> "Bus":
     """Like `bus.connect`, but nothing happens until the first call or a `with` block."""
     opener = partial(
-        lifetime.connect,
+        connect_async,
         url,
         name=name,
         agents=[agents] if isinstance(agents, Agent) else list(agents),
@@ -138,13 +139,9 @@ class Bus:
         """Delegate, then wait for the result."""
         return self.delegate(target, text, team=team, **options).result(returns=returns)
 
-    def handle(
-        self, task_id: UUID | str, *, operator: bool = False, own_root: bool = False
-    ) -> Handle:
+    def handle(self, task_id: UUID | str, *, scope: Scope | None = None) -> Handle:
         """A task by its id: after a restart, or from another process or machine."""
-        return self._handle_from(
-            lambda bus: bus.handle(task_id, operator=operator, own_root=own_root), operator
-        )
+        return self._handle_from(lambda bus: bus.handle(task_id, scope=scope), scope)
 
     def handles(
         self,
@@ -161,14 +158,14 @@ class Bus:
                 agent=agent, conversation=conversation, state=state, since=since
             )
         )
-        return [Handle(self._connector, connection, one, operator=False) for one in found]
+        return [Handle(self._connector, connection, one, None) for one in found]
 
     def _handle_from(
-        self, work: Callable[[AsyncBus], Awaitable[AsyncHandle]], operator: bool = False
+        self, work: Callable[[AsyncBus], Awaitable[AsyncHandle]], scope: Scope | None = None
     ) -> Handle:
         connection = self._connector.connection()
         handle = connection.call(lambda bus: work(self._view(bus)))
-        return Handle(self._connector, connection, handle, operator=operator)
+        return Handle(self._connector, connection, handle, scope)
 
     def _view(self, bus: AsyncBus) -> AsyncBus:
         return bus if self._team is None else bus.in_team(self._team)

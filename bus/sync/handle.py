@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
 
 from bus.rules.lifecycle import is_final
 from bus.runtime.handle import Handle as AsyncHandle
+from bus.runtime.lookup import Scope
 from bus.runtime.orders import AnyOptions
 from bus.runtime.status import Update
 from bus.sync.connection import Connection
@@ -30,12 +31,12 @@ class Handle:
     """Like `bus.Handle`. Ctrl-C in any of these methods leaves the task running."""
 
     def __init__(
-        self, connector: Connector, connection: Connection, handle: AsyncHandle, *, operator: bool
+        self, connector: Connector, connection: Connection, handle: AsyncHandle, scope: Scope | None
     ) -> None:
         self.id = handle.id
         self._connector = connector
         self._bound = connection, handle
-        self._operator = operator
+        self._scope = scope
 
     def __repr__(self) -> str:
         return f"<Handle {self.id}>"
@@ -61,11 +62,11 @@ class Handle:
         connection, handle = self._here()
         return connection.call(lambda _: handle.result(returns=returns))
 
-    def updates(self, after: int = 0) -> Iterator[Update]:
+    def updates(self, *, after: int = 0) -> Iterator[Update]:
         """Each update after the cursor, once and in order. The last one has the final state."""
         while True:
             connection, handle = self._here()
-            stream = handle.updates(after)
+            stream = handle.updates(after=after)
             while not connection.inherited:  # The loop's body may fork.
                 update = _next(connection, stream)
                 yield update
@@ -86,13 +87,13 @@ class Handle:
         other = connection.call(lambda _: work(handle))
         if other is handle:
             return self
-        return Handle(self._connector, connection, other, operator=self._operator)
+        return Handle(self._connector, connection, other, self._scope)
 
     def _here(self) -> tuple[Connection, AsyncHandle]:
         """After a fork, the task is looked up again through the child's own connection."""
         connection, (known_to, handle) = self._connector.connection(), self._bound
         if connection is not known_to:
-            handle = connection.call(lambda bus: bus.handle(self.id, operator=self._operator))
+            handle = connection.call(lambda bus: bus.handle(self.id, scope=self._scope))
             self._bound = connection, handle
         return connection, handle
 

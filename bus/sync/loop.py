@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from bus.ledger.worker import settle
+from bus.worker import settle
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from bus.ledger.rows import TaskRow
 from bus.rules.admission import Spent, capped, token_refusal
 from bus.transactions import reports
 from bus.transactions.tx import Tx
-from bus.wire.context import Failure, Hop
 from bus.wire.notes import Usage
+from bus.wire.task import Failure, Hop
 
 EXHAUSTED = "exhausted"
 

@@ -11,7 +11,6 @@ from bus.rules.work import Work
 from bus.transactions import caller, conversations, holds, permits, reports, retries
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
-from bus.wire.context import State
 from bus.wire.envelope import AgentMessage, encode, expires_at, stored, via
 from bus.wire.events import MAX_TEXT, is_task_id
 from bus.wire.failures import as_failed
@@ -20,6 +19,7 @@ from bus.wire.notes import Attach, Progress, Stop
 from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ControlSignal, ExecutionRequest, Metrics, Signal
 from bus.wire.results import Ending, deadline_passed, ending_of, result_message, stop_error, stopped
+from bus.wire.task import State
 
 
 def accept(

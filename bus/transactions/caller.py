@@ -9,7 +9,6 @@ from bus.ledger.rows import CallRow
 from bus.transactions.returns import end_here, refuse, terms_of
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
-from bus.wire.context import State
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored
 from bus.wire.notes import Admit, Attach, Closed, Stop, Stopping, Verdict
 from bus.wire.parcels import parcel_for
@@ -20,6 +19,7 @@ from bus.wire.results import (
     stop_error,
     stopped,
 )
+from bus.wire.task import State
 from bus.wire.topology import to_queue
 
 MAY_WRITE = 2

@@ -11,14 +11,14 @@ from bus.ledger.rows import CallRow, InputRow, TaskRow
 from bus.rules.ids import task_ref
 from bus.transactions import reports
 from bus.transactions.tx import Tx
-from bus.wire.context import Hop
 from bus.wire.envelope import AgentMessage, expires_at
 from bus.wire.names import folded
 from bus.wire.notes import Steer
+from bus.wire.task import Hop
 
 MAX_STEERING = 1000
 MAX_EXCHANGES = 100
-MAX_EXCHANGE_BYTES = 32 * 1024 * 1024
+MAX_EARLIER_BYTES = 32 * 1024 * 1024
 ABANDONED = b"null"
 _TURN, _KEPT_TURN = "turn", "turn of the failed task"
 
@@ -45,7 +45,7 @@ def expected_until(own: Hop) -> float:
 
 
 def take_turn(tx: Tx, row: TaskRow, own: Hop) -> list[Stored] | str:
-    """The earlier exchanges, the same on every replay; or the id of the task to wait for."""
+    """The earlier tasks, the same on every replay; or the id of the task to wait for."""
     assert row.conversation
     memo = tx.store.memo(row.ref, _TURN)
     if memo is None:
@@ -55,15 +55,15 @@ def take_turn(tx: Tx, row: TaskRow, own: Hop) -> list[Stored] | str:
         ended = tx.store.ended_in_conversation(row.conversation, row.sender, MAX_EXCHANGES)
         memo = tx.store.memo(row.ref, _KEPT_TURN) or orjson.dumps([task.ref for task in ended])
         tx.store.set_memo(row.ref, _TURN, memo)
-    exchanges, room = [], MAX_EXCHANGE_BYTES
+    records, room = [], MAX_EARLIER_BYTES
     for ref in orjson.loads(memo):
         request, result = tx.store.request(ref), tx.store.result(ref)
         steering = tuple(text.text for text in tx.store.inputs(ref))
         if (room := room - len(request) - len(result) - sum(map(len, steering))) < 0:
             break
         if request and result:
-            exchanges.append(Stored(request, result, steering))
-    return exchanges[::-1]
+            records.append(Stored(request, result, steering))
+    return records[::-1]
 
 
 def send_steering(tx: Tx, call: CallRow, message_id: UUID, text: str, reply_to: str | None) -> None:
@@ -129,7 +129,7 @@ def abandon_read(tx: Tx, row: TaskRow, memo: str) -> None:
 
 
 def inherit(tx: Tx, row: TaskRow, old: TaskRow, memos: dict[str, bytes]) -> None:
-    """A retry has the failed task's steering, and the same exchanges before it."""
+    """A retry has the failed task's steering, and the same tasks before it."""
     if before := (memos.get(_TURN) if old.conversation else b"[]"):
         tx.store.set_memo(row.ref, _KEPT_TURN, before)
     inputs = tx.store.inputs(old.ref)

@@ -12,8 +12,8 @@ from bus.ledger.rows import MemberRow, ScopeRow
 from bus.rules.admission import Judgement, Spent, admit, capped, is_stuck, token_refusal
 from bus.transactions.tx import Tx
 from bus.trust import chains
-from bus.wire.context import Failure, Hop
 from bus.wire.notes import Exhausted, Verdict
+from bus.wire.task import Failure, Hop
 
 Chain = Sequence[Hop]
 _CHAIN = TypeAdapter(tuple[Hop, ...], config={"defer_build": True})

@@ -1,7 +1,6 @@
 """Questions for a person: asked, answered, or closed unanswered."""
 
 from typing import Literal, TypedDict
-from uuid import UUID
 
 import orjson
 
@@ -11,10 +10,10 @@ from bus.rules.prompts import checked_answer
 from bus.transactions import callee, reports
 from bus.transactions.controls import send_receipt
 from bus.transactions.tx import Tx
-from bus.wire.context import Prompt
 from bus.wire.envelope import AgentMessage, via
 from bus.wire.names import folded
 from bus.wire.notes import Answer
+from bus.wire.task import Prompt
 
 
 class Question(TypedDict, total=False):
@@ -30,11 +29,11 @@ def is_settled(question: Question) -> bool:
     return "answer" in question or "closed" in question
 
 
-def memo_name(prompt_id: UUID) -> str:
+def memo_name(prompt_id: str) -> str:
     return f"prompt:{prompt_id}"
 
 
-def read(tx: Tx, row: TaskRow, prompt_id: UUID) -> Question | None:
+def read(tx: Tx, row: TaskRow, prompt_id: str) -> Question | None:
     body = tx.store.memo(row.ref, memo_name(prompt_id))
     return orjson.loads(body) if body else None
 
@@ -56,14 +55,14 @@ def ask(tx: Tx, row: TaskRow, prompt: Prompt, asked: str, timeout: float | None)
     return question
 
 
-def close(tx: Tx, row: TaskRow, prompt_id: UUID, outcome: Question) -> Question:
+def close(tx: Tx, row: TaskRow, prompt_id: str, outcome: Question) -> Question:
     """Take a question down, with an answer or none. The first outcome stands."""
     question = read(tx, row, prompt_id) or Question()
     if not is_settled(question):
         question |= outcome
         tx.store.set_memo(row.ref, memo_name(prompt_id), orjson.dumps(question))
         reports.show_prompts(tx, row, [p for p in reports.own_prompts(row) if p.id != prompt_id])
-        tx.touch(str(prompt_id))
+        tx.touch(prompt_id)
         tx.event("answered", row, prompt=prompt_id, code=question.get("closed"))
     return question
 
@@ -73,7 +72,7 @@ def open_prompts(row: CallRow) -> tuple[Prompt, ...]:
     if row.prompts == "[]" or row.canceled_at is not None:
         return ()
     answered = orjson.loads(row.answered)
-    return tuple(p for p in reports.read_prompts(row.prompts) if str(p.id) not in answered)
+    return tuple(p for p in reports.read_prompts(row.prompts) if p.id not in answered)
 
 
 def send_answer(tx: Tx, row: CallRow, message: AgentMessage, reply_to: str | None) -> None:
@@ -97,7 +96,7 @@ def on_answer(tx: Tx, task_id: str, message: AgentMessage, note: Answer) -> None
         send_receipt(tx, message, refusal)
         return
     assert row
-    if str(prompt.task_id) == row.id:
+    if prompt.task_id == row.id:
         close(tx, row, prompt.id, Question(answer=note.value))
         send_receipt(tx, message)
         return

@@ -7,11 +7,11 @@ from bus.ledger.rows import CallRow, ProcessRow, TaskRow
 from bus.rules import crashes
 from bus.transactions import callee
 from bus.transactions.tx import EVERYTHING, Tx
-from bus.wire.context import State
 from bus.wire.envelope import stored
 from bus.wire.notes import Progress
 from bus.wire.parcels import parcel_for
 from bus.wire.results import deadline_passed, stopped
+from bus.wire.task import State
 
 
 @dataclass(frozen=True)

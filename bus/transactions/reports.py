@@ -7,10 +7,10 @@ from pydantic import TypeAdapter
 from bus.ledger.rows import TaskRow
 from bus.ledger.store import SHOWN_PROMPTS
 from bus.transactions.tx import Tx
-from bus.wire.context import Prompt, State
 from bus.wire.envelope import stored
 from bus.wire.notes import Progress
 from bus.wire.parcels import parcel_for
+from bus.wire.task import Prompt, State
 from bus.wire.topology import Address, to_queue
 
 MAX_WATCHERS = 100
@@ -47,7 +47,7 @@ def report(tx: Tx, row: TaskRow, text: str, step: str | None) -> None:
 
 
 def own_prompts(row: TaskRow) -> list[Prompt]:
-    return [prompt for prompt in read_prompts(row.prompts) if str(prompt.task_id) == row.id]
+    return [prompt for prompt in read_prompts(row.prompts) if prompt.task_id == row.id]
 
 
 def show_prompts(tx: Tx, row: TaskRow, own: Sequence[Prompt]) -> None:

@@ -13,10 +13,10 @@ from bus.rules.admission import tightest
 from bus.rules.work import Work, work_of
 from bus.transactions import conversations, reports, sharing
 from bus.transactions.tx import Tx
-from bus.wire.context import Hop, State
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored, via
 from bus.wire.names import folded
 from bus.wire.notes import Control, Terms
+from bus.wire.task import Hop, State
 
 EARLIER = "earlier"  # The memo with the ids of the failed tasks that this one retries.
 KEPT = "kept "  # Before the name of a step that one of those finished.

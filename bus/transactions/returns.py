@@ -8,7 +8,6 @@ from bus.rules.lifecycle import takes_update
 from bus.transactions import holds, reports
 from bus.transactions.tx import Tx
 from bus.wire.codec import clip
-from bus.wire.context import Failure, State
 from bus.wire.envelope import AgentMessage, stored
 from bus.wire.events import MAX_TEXT
 from bus.wire.notes import Closed, Outcome, Progress, Terms
@@ -20,6 +19,7 @@ from bus.wire.results import (
     result_message,
     stopped,
 )
+from bus.wire.task import Failure, State
 
 _MOST_TOKENS = 10**12  # A foreign agent's count must not overflow a sum.
 _SHOWN_BYTES = 16_384

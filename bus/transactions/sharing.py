@@ -10,13 +10,13 @@ from bus.rules import ids
 from bus.rules.sharing import MAX_BYTES, updated
 from bus.rules.work import work_of
 from bus.transactions.tx import Tx
-from bus.wire.context import Failure
 from bus.wire.envelope import AgentMessage, expires_at, stored
 from bus.wire.failures import describe
 from bus.wire.names import folded
 from bus.wire.notes import Share, Shared
 from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ContextUpdate
+from bus.wire.task import Failure
 
 WRITTEN = b"{}"
 

@@ -10,8 +10,8 @@ from uuid import UUID
 
 from bus.trust.seals import Seals, Untrusted
 from bus.wire.codec import digest
-from bus.wire.context import Hop, Limits, Origin, Seal
 from bus.wire.notes import Terms
+from bus.wire.task import Budget, Hop, Origin, Seal
 
 
 def sealed(
@@ -84,11 +84,11 @@ def _admitted(chain: Sequence[Hop]) -> tuple[object, ...]:
     return "admitted", [(str(hop.task), hop.agent) for hop in chain]
 
 
-def _limits(budget: Limits) -> tuple[int | None, ...]:
+def _limits(budget: Budget) -> tuple[int | None, ...]:
     return budget.turns, budget.tokens, budget.open_tasks, budget.depth, budget.visits
 
 
-def _within(budget: Limits, given: Limits) -> bool:
+def _within(budget: Budget, given: Budget) -> bool:
     pairs = zip(_limits(budget), _limits(given), strict=True)
     return all(most is None or (has is not None and has <= most) for has, most in pairs)
 

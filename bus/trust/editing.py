@@ -129,7 +129,7 @@ def remove_link(folder: Folder, caller: str, callee: str) -> Manifest:
 
 
 def sign(folder: Folder) -> Manifest:
-    """Sign team.toml as it stands, under a version above any that is known here."""
+    """Sign manifest.toml as it stands, under a version above any that is known here."""
     files = _files(folder)
     from bus.trust.document import Document
 
@@ -137,7 +137,7 @@ def sign(folder: Folder) -> Manifest:
         team_key, draft = _team_key(files), _checked(files, _read_source(files))
         known = [seen] if (seen := highest_seen(team_key.public)) else []
         version, current = draft.manifest.version + 1, None
-        with suppress(SetupError):  # Signing is how a lost or damaged team.signed is mended.
+        with suppress(SetupError):  # Signing is how a lost or damaged manifest.signed is mended.
             current = files.read_signed(team_key.public).edition
             known.append(current)
             version = draft.manifest.version
@@ -152,7 +152,7 @@ def sign(folder: Folder) -> Manifest:
 
 
 def check(folder: Folder) -> Manifest:
-    """Raise the first fault of a folder, which needs neither team.toml nor team.key."""
+    """Raise the first fault of a folder, which needs neither manifest.toml nor team.key."""
     require("nacl")
     files = Files(Path(folder).expanduser())
     draft = _checked(files, _read_source(files)) if files.source.exists() else None
@@ -164,7 +164,9 @@ def check(folder: Folder) -> Manifest:
     for name, path in files.member_keys().items():
         member = signed.manifest.members.get(name)
         if not member or {key.public for key in read_keys(path)}.isdisjoint(member.keys):
-            fix = "copy the newest team.signed and key here, or delete it if its member has left"
+            fix = (
+                "copy the newest manifest.signed and key here, or delete it if its member has left"
+            )
             raise fault(path, f"the manifest does not know this key; {fix}")
     return signed.manifest
 

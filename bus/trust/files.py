@@ -26,11 +26,11 @@ class Files:
 
     @property
     def source(self) -> Path:
-        return self.folder / "team.toml"
+        return self.folder / "manifest.toml"
 
     @property
     def signed(self) -> Path:
-        return self.folder / "team.signed"
+        return self.folder / "manifest.signed"
 
     @property
     def anchor(self) -> Path:

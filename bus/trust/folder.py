@@ -78,7 +78,7 @@ class Trust:
         problem = "it is missing"
         if name in self._held:
             problem = f"version {self.manifest.version} of the manifest does not know this key"
-        fix = f"copy the key of {name} and the newest team.signed here"
+        fix = f"copy the key of {name} and the newest manifest.signed here"
         path = self._files.key_of(name)
         return SetupError(self._faults.get(path, f"{path}: {problem}; {fix}"), code="missing_key")
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from bus.wire.context import Origin
+from bus.wire.task import Origin
 
 if TYPE_CHECKING:
     from bus.trust.manifest import Manifest
@@ -12,10 +12,6 @@ class CallerName(str):
     """A name, with the roles that the manifest gives it. Without a manifest it has none."""
 
     roles: tuple[str, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return str.__str__(self)
 
 
 def caller_in(manifest: "Manifest | None", name: str) -> CallerName:

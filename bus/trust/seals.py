@@ -10,12 +10,12 @@ import orjson
 from pydantic import TypeAdapter, ValidationError
 
 from bus.errors import InvalidMessage
-from bus.wire.context import Name
 from bus.wire.envelope import AgentEndpoint, AgentMessage, MessageType, Via, asked_id, routed, via
 from bus.wire.fields import Model
 from bus.wire.names import folded
 from bus.wire.parcels import HANDOVER_HEADER, SIGNATURE_HEADER, Parcel, topic_of
 from bus.wire.payloads import ExecutionResult
+from bus.wire.task import Name
 from bus.wire.topology import REPLAY_HEADER, Address, Topology
 
 if TYPE_CHECKING:

@@ -57,7 +57,7 @@ def verified(content: str, anchor: str, origin: str) -> Signed:
 
 def check_unexpired(manifest: Manifest, now: float, origin: str) -> None:
     if manifest.has_expired(now):
-        fix = "set a later `expires` in team.toml, and run `bus team sign`"
+        fix = "set a later `expires` in manifest.toml, and run `bus team sign`"
         raise _refusal(origin, f"it expired at {manifest.expires}; {fix}", "expired_manifest")
 
 

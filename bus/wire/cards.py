@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PrivateAttr, TypeAdapter
 
-from bus.wire.context import Name
 from bus.wire.fields import Count, Model, Timestamp, optional
+from bus.wire.task import Name
 
 
 class Card(Model):

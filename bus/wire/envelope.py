@@ -22,6 +22,7 @@ from bus.wire.fields import (
     Variant,
     aside,
     assembled,
+    invalid,
     now,
     optional,
     put_aside,
@@ -103,10 +104,7 @@ Lifetime = Ttl | timedelta | float
 
 def endpoint(party: Party) -> AgentEndpoint:
     if isinstance(party, str):
-        try:
-            return _named(party) if len(party) <= MAX_NAME else AgentEndpoint(agent_id=party)
-        except ValidationError as error:
-            raise invalid(error) from None
+        return _named(party) if len(party) <= MAX_NAME else AgentEndpoint(agent_id=party)
     if not isinstance(party, AgentEndpoint):
         raise InvalidMessage(
             f"give an agent's name or an AgentEndpoint, not {type(party).__name__}"
@@ -336,11 +334,3 @@ def encode(message: AgentMessage, max_bytes: int, max_depth: int) -> bytes:
 def stored(body: bytes) -> AgentMessage:
     """Read back what was once accepted, whatever the limits are now."""
     return decode(body, len(body), len(body))
-
-
-def invalid(error: ValidationError, code: str | None = None) -> InvalidMessage:
-    """A validation error as one of ours, keeping the code of one that was ours to begin with."""
-    cause = error.errors()[0].get("ctx", {}).get("error")
-    if isinstance(cause, InvalidMessage):
-        return cause
-    return InvalidMessage(f"invalid {error.title}: {codec.explain(error)}", code=code)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
 
-from bus.wire.context import Button, Key, Name
 from bus.wire.fields import Count, Model
+from bus.wire.task import Button, Key, Name
 
 VERSION: Literal[1] = 1
 MAX_TEXT = 200

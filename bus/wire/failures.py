@@ -6,7 +6,7 @@ from uuid import UUID
 from bus import errors
 from bus.errors import BusError, TaskFailed
 from bus.wire.codec import clip
-from bus.wire.context import Failure
+from bus.wire.task import Failure
 
 MAX_CAUSES = 24
 MAX_TEXT = 4000
@@ -34,7 +34,7 @@ def as_failed(
     if not isinstance(error, BusError) and first.type not in _OURS and first.agent == agent:
         return causes
     here = None if task_id is None else str(task_id)
-    has_own_code = isinstance(error, TaskFailed) and error.code != TaskFailed.default_code
+    has_own_code = isinstance(error, TaskFailed) and error.code != TaskFailed.code
     if has_own_code and (first.agent, first.task_id) == (agent, here):
         return causes
     below = (
@@ -77,7 +77,7 @@ def _one(error: BaseException, agent: str | None, task_id: str | None) -> Failur
         if error.agent or error.task_id:
             agent, task_id = error.agent, error.task_id
     else:
-        code, message = TaskFailed.default_code, f"{name}: {_text(error)}".removesuffix(": ")
+        code, message = TaskFailed.code, f"{name}: {_text(error)}".removesuffix(": ")
     return Failure(
         code=code,
         message=clip(message, MAX_TEXT),

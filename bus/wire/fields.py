@@ -16,10 +16,12 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    ValidationError,
     ValidationInfo,
 )
 
-from bus.wire.codec import plain
+from bus.errors import InvalidMessage
+from bus.wire.codec import explain, plain
 
 # The validation context for a document that was just parsed, and so is JSON already.
 PARSED = "parsed"
@@ -31,6 +33,19 @@ M = TypeVar("M", bound="Model")
 class Model(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
 
+    def __init__(self, /, **fields: Any) -> None:
+        """A misspelt keyword is refused, though an unknown field on the wire is passed over."""
+        try:
+            self.__pydantic_validator__.validate_python(fields, extra="forbid", self_instance=self)
+        except ValidationError as error:
+            refusal = invalid(error)
+            if fields.keys() - (known := type(self).model_fields).keys():
+                refusal = InvalidMessage(f"{refusal}; it has {', '.join(known)}")
+            raise refusal from None
+
+    # Or pydantic would read the wire through it too.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
 
 class Variant(StrEnum):
     """An enum that is read in any letter case."""
@@ -40,12 +55,23 @@ class Variant(StrEnum):
         return next((member for member in cls if member.lower() == str(value).lower()), None)
 
 
+def invalid(error: ValidationError, code: str | None = None) -> InvalidMessage:
+    """A validation error as one of ours, keeping the code of one that was ours to begin with."""
+    cause = error.errors()[0].get("ctx", {}).get("error")
+    if isinstance(cause, InvalidMessage):
+        return cause
+    return InvalidMessage(f"invalid {error.title}: {explain(error)}", code=code)
+
+
 def now() -> datetime:
     return datetime.now(UTC)
 
 
 def optional(default: Any = None) -> Any:
-    """A field of ours that is left out while it has its default."""
+    """A field of ours that is left out while it has its default.
+
+    Every field added to a released model must be one, as stored digests cover a model's JSON.
+    """
     return Field(default=default, exclude_if=partial(is_ if default is None else eq, default))
 
 

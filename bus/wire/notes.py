@@ -5,9 +5,9 @@ from uuid import UUID
 
 from pydantic import Field, StrictBool, field_validator
 
-from bus.wire.context import Assignment, Failure, Hop, Key, Label, Origin, Prompt, Route, State
 from bus.wire.fields import I64, Count, Json, Model, Timestamp, optional
 from bus.wire.payloads import Expectations
+from bus.wire.task import Assignment, Failure, Hop, Key, Label, ModelRoute, Origin, Prompt, State
 
 VERSION = 1
 MAX_STEERING_TEXT = 65_536
@@ -46,7 +46,7 @@ class Terms(_Note):
     retry_of: UUID | None = optional()
     bare: StrictBool = optional(False)  # A retry of a bare request, to be answered like one.
     admission: Label | None = optional()  # The keeper's signature, under a manifest.
-    route: Route | None = optional()
+    route: ModelRoute | None = optional()
     environment: dict[str, str] | None = optional()
     assignment: Assignment | None = optional()
 

@@ -137,9 +137,7 @@ class Output(Model):
             "artifacts": [],
             "metrics": {"duration_ms": 0, "retry_count": 0},
         }
-        output = cls.model_validate(
-            {"run_id": uuid4(), "created_at": now(), "stdout": stdout} | blank | fields
-        )
+        output = cls(**{"run_id": uuid4(), "created_at": now(), "stdout": stdout} | blank | fields)
         return output if isinstance(value, str) else as_json(output)
 
 

@@ -16,12 +16,12 @@ from bus.errors import (
     Vetoed,
 )
 from bus.wire import codec
-from bus.wire.context import Failure, State
 from bus.wire.envelope import AgentMessage, MessageType, compose
 from bus.wire.failures import MAX_TEXT, describe, revive
 from bus.wire.fields import now
 from bus.wire.notes import Outcome
 from bus.wire.payloads import ExecutionResult, Expectations, Metrics, Output, as_json, holds_json
+from bus.wire.task import Failure, State
 
 MISSED = "expectations"
 
@@ -43,7 +43,7 @@ class Ending:
 
     @property
     def out_of_time(self) -> bool:
-        return bool(self.errors) and self.errors[0].code == DeadlineExceeded.default_code
+        return bool(self.errors) and self.errors[0].code == DeadlineExceeded.code
 
     @property
     def error(self) -> BusError | None:
@@ -179,5 +179,5 @@ def _error_class(state: State, code: str) -> type[BusError]:
     if state is State.CANCELED:
         return TaskCanceled
     if state is State.REJECTED:
-        return {cls.default_code: cls for cls in (Conflict, NoRoute, Vetoed)}.get(code, Refused)
-    return DeadlineExceeded if code == DeadlineExceeded.default_code else TaskFailed
+        return {cls.code: cls for cls in (Conflict, NoRoute, Vetoed)}.get(code, Refused)
+    return DeadlineExceeded if code == DeadlineExceeded.code else TaskFailed

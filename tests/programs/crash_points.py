@@ -81,13 +81,13 @@ async def pass_on(task):
     await task.shared.append("log", await paid(task, "draft"))
     if not await task.shared.get("mended"):
         raise ConnectionError
-    return task.exchanges[0].steering
+    return task.earlier[0].steering
 
 
 @expert.task
 async def listen(task):
     await task.shared.append("log", await paid(task, "search"))
-    return await task.steering(None)
+    return await task.steering(timeout=None)
 
 
 async def plain(bus, point):

@@ -63,7 +63,7 @@ async def leave_offline(name):
 @contextlib.asynccontextmanager
 async def site(*, read_only=False, quiet=300, through=None, **access):
     """`through` is the URL by which the dashboard reaches the broker."""
-    clerk = Agent("clerk", retry=Retry(attempts=1))
+    clerk = Agent("clerk", message_retry=Retry(attempts=1))
 
     @clerk.on_message
     async def file(message):

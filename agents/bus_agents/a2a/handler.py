@@ -130,7 +130,7 @@ class AgentHandler(RequestHandler):
     async def _find(self, bus: Bus, task_id: str) -> tuple[Handle, Status]:
         if not task_id:
             raise errors.InvalidParamsError("give the task's id")
-        handle = await bus.handle(task_id, own_root=True)
+        handle = await bus.handle(task_id, scope="roots")
         status = await handle.status()
         if status.agent != self._agent:
             raise errors.TaskNotFoundError

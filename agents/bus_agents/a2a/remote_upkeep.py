@@ -130,7 +130,7 @@ class Upkeep:
 
     async def _look_up(self, task_id: str) -> Handle | None:
         try:
-            return await self._bus.handle(task_id, operator=True)
+            return await self._bus.handle(task_id, scope="team")
         except UnknownTask:  # Under a manifest, only an operator may look.
             return None
 

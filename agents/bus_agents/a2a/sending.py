@@ -69,7 +69,7 @@ async def continue_task(bus: Bus, handle: Handle, status: Status, message: types
             use, exchange = _STEERED, [message]
         else:
             _answer_to(prompt, text)
-            use, exchange = str(prompt.id), [question_of(status, prompt), message]
+            use, exchange = prompt.id, [question_of(status, prompt), message]
         use, is_first = await remember(bus, status, key, use, exchange)
     if use == _STEERED and not status.done:
         try:
@@ -78,7 +78,7 @@ async def continue_task(bus: Bus, handle: Handle, status: Status, message: types
             if is_first or refusal.code != "ended":
                 raise
     for prompt in status.prompts:
-        if str(prompt.id) == use:
+        if prompt.id == use:
             try:
                 await handle.answer(prompt.id, _answer_to(prompt, text))
             except Refused as refusal:
@@ -101,7 +101,7 @@ def _question_for(message: types.Message, status: Status) -> Prompt | None:
     if "promptId" not in message.metadata:
         return next(iter(status.prompts), None)
     for prompt in status.prompts:
-        if str(prompt.id) == message.metadata["promptId"]:
+        if prompt.id == message.metadata["promptId"]:
             return prompt
     raise InvalidParamsError("no open question has that promptId; get the task to see what it asks")
 

@@ -40,7 +40,7 @@ async def gateway(agent: str, access: Access, port: int, name: str) -> AsyncIter
         stopping = asyncio.Event()
         needs_token = bool(access.token or access.clients)
         app = _app(agent, connection_for, stopping, needs_token=needs_token)
-        async with serving(app, access, port) as url:
+        async with serving(app, access, port=port) as url:
             try:
                 yield url
             finally:

@@ -48,7 +48,7 @@ async def _changes(
             task_id=start.id, context_id=start.conversation, status=shown
         )
 
-    async for update in handle.updates(after):
+    async for update in handle.updates(after=after):
         if update.state not in (State.SUBMITTED, State.WORKING, State.INPUT_REQUIRED):
             break
         # An update may tell of a question that has been answered since.

@@ -75,8 +75,8 @@ def question_of(status: Status, prompt: Prompt) -> types.Message:
     parts = [types.Part(text=prompt.question)]
     if prompt.buttons:
         parts.append(part_for({"buttons": [button.model_dump() for button in prompt.buttons]}))
-    message = said(status, str(prompt.id), parts)
-    message.metadata["promptId"] = str(prompt.id)
+    message = said(status, prompt.id, parts)
+    message.metadata["promptId"] = prompt.id
     return message
 
 

@@ -40,10 +40,10 @@ def seed_of(task: Task) -> Seed:
     """Only a fork's data is trusted: any other caller could write the same keys."""
     if not task.is_fork:
         return Seed()
-    data = task.exchanges[0].data if task.exchanges else task.data
+    data = task.earlier[0].data if task.earlier else task.data
     if not isinstance(data, dict) or not data.keys() & set(_KEYS):
         # Going on with a follow-up would give a role's child all of its parent's tools.
-        if task.exchanges or task.conversation != task.id:
+        if task.earlier or task.conversation != task.id:
             raise Refused("the start of this fork is no longer kept; make a new one", code="fork")
         return Seed()
     try:

@@ -7,7 +7,7 @@ from typing import Any, cast
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from bus import Refused, Route, SetupError
+from bus import ModelRoute, Refused, SetupError
 from bus_agents.llm.models import Endpoint
 
 EFFORTS = ("none", "low", "medium", "high", "max")
@@ -22,7 +22,7 @@ class Choice:
     def __str__(self) -> str:
         return f"{self.provider}:{self.name}"
 
-    def fits(self, route: Route) -> bool:
+    def fits(self, route: ModelRoute) -> bool:
         named = route.model in (None, self.name, str(self))
         return named and (route.provider or self.provider).lower() == self.provider.lower()
 
@@ -42,9 +42,9 @@ class Routes:
                 raise SetupError(f"allow: {error.message}", code=error.code) from None
             self._choices.append(Choice(*_identity(model), model))
 
-    def choose(self, route: Route | None) -> tuple[Model | None, ModelSettings]:
+    def choose(self, route: ModelRoute | None) -> tuple[Model | None, ModelSettings]:
         """The model, unless it is the agent's own, and the settings that go with the route."""
-        route = route or Route()
+        route = route or ModelRoute()
         choice = next((choice for choice in self._choices if choice.fits(route)), None)
         if choice is None or route.thinking_effort not in (None, *self._efforts):
             asked = ", ".join(f"{key}={value!r}" for key, value in route if value)

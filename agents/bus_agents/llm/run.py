@@ -54,9 +54,9 @@ class Worker:
             models={_ROUTED: model} if model else None,
             event_stream_handler=Narrator(task) if self.stream else None,
         )
-        # A history that is rebuilt from exchanges lacks the agent's own system prompt.
+        # A history that is rebuilt from earlier tasks lacks the agent's own system prompt.
         own_prompt: list[AbstractCapability[Any]] = [] if seed.role else [ReinjectSystemPrompt()]
-        earlier = [(e, forks.without_seed(e.data, task)) for e in task.exchanges]
+        earlier = [(e, forks.without_seed(e.data, task)) for e in task.earlier]
         history = [*seed.messages, *wording.history_of(earlier)]
         prompt = wording.prompt_for(task, forks.without_seed(task.data, task))
         around = [*own_prompt, *self._team(task, rounds), Approvals(journal, self.approve), rounds]

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_ai import ModelMessage, ModelRequest, ModelResponse, TextPart, UserPromptPart
 from pydantic_core import to_jsonable_python
 
-from bus import Exchange, Expectations, Task
+from bus import EarlierTask, Expectations, Task
 
 _FENCED = re.compile(r"```\w*\s*(.*)```", re.DOTALL)
 
@@ -24,9 +24,9 @@ def prompt_for(task: Task, data: Any) -> str:
     return "\n\n".join(sections)
 
 
-def history_of(exchanges: Iterable[tuple[Exchange, Any]]) -> Iterator[ModelMessage]:
+def history_of(tasks: Iterable[tuple[EarlierTask, Any]]) -> Iterator[ModelMessage]:
     """Each exchange comes with the part of its data that is meant for the model."""
-    for earlier, data in exchanges:
+    for earlier, data in tasks:
         asked = [_request(earlier.text, data), *earlier.steering]
         yield ModelRequest([UserPromptPart(text) for text in asked])
         ended = f"(This ended without an answer: {earlier.error.message})" if earlier.error else ""

@@ -80,10 +80,10 @@ class Call:
         while self._handle and (prompt := self._next_question()):
             place = self._place or Place(task_id="", sent_as=result["output"].get("sent_as"))
             place.task_id, self._place = self._handle.id, place
-            place.asked.append(str(prompt.id))
+            place.asked.append(prompt.id)
             if self._context.protocol_version in MODERN_PROTOCOL_VERSIONS:
                 return types.InputRequiredResult(
-                    input_requests={str(prompt.id): types.ElicitRequest(params=form_for(prompt))},
+                    input_requests={prompt.id: types.ElicitRequest(params=form_for(prompt))},
                     request_state=place.model_dump_json(),
                 )
             forms = self._context.lifespan_context
@@ -120,7 +120,7 @@ class Call:
             return None
         if len(asked) >= _MAX_FORMS or self._arguments.get("background") is True:
             return None
-        return next((prompt for prompt in self._prompts if str(prompt.id) not in asked), None)
+        return next((prompt for prompt in self._prompts if prompt.id not in asked), None)
 
     def _advise(self, result: Result) -> None:
         output = result["output"]

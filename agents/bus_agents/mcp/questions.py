@@ -96,7 +96,7 @@ async def _show(context: ServerRequestContext[Any], handle: Handle, prompt: Prom
         if not reply.done():
             closed.result()
             return None
-        return await pass_on(handle, str(prompt.id), reply.result())
+        return await pass_on(handle, prompt.id, reply.result())
     except (MCPError, ValidationError) as error:
         log.warning("the client showed no form for task %s: %s", handle.id, error)
         return "The client could not show the question to the person."

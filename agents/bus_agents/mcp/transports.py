@@ -46,7 +46,7 @@ async def serving_http(access: Access, port: int, name: str) -> AsyncIterator[st
                 error = {"code": "not_found", "message": f"MCP is served at {PATH}"}
                 await JSONResponse({"error": error}, 404)(scope, receive, send)
 
-        async with serving(app, access, port) as url:
+        async with serving(app, access, port=port) as url:
             yield url + PATH
 
 

@@ -61,7 +61,7 @@ class Errand:
                     artifacts=artifacts,
                     key=post.records.task_key(record.file),
                     deadline=self._time_left(),
-                    timeout=post.timeout,  # An outage is ridden out for as long as there is time.
+                    send_timeout=post.timeout,  # An outage is ridden out while there is time.
                     write=write,
                 )
         except Exception as error:

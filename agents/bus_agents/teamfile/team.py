@@ -27,7 +27,7 @@ def load_team(path: str | os.PathLike[str], only: str | None = None) -> list[Age
             agents.append(_agent(name, dict(tables[name]), folder))
         except BusError as error:
             key = ["agents", name, *_key_named_in(error, tables[name])]
-            code = CODE if error.code == error.default_code else error.code
+            code = CODE if error.code == type(error).code else error.code
             raise source.mistake(key, error.message, code) from None
     return agents
 

@@ -16,8 +16,8 @@ from bus import (
     Bus,
     Handle,
     InvalidMessage,
+    ModelRoute,
     NoRoute,
-    Route,
     Status,
     Task,
     Transaction,
@@ -42,7 +42,7 @@ class Offspring:
 
     tools: Collection[str] = ()
     conversation: Callable[[], Any] | None = None
-    route: Route | None = None
+    route: ModelRoute | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Caller:
         return self.task is None and self.bus.name == _UNNAMED
 
     async def delegate(
-        self, target: str, text: str, *, route: Route | None = None, write: Write | None = None
+        self, target: str, text: str, *, route: ModelRoute | None = None, write: Write | None = None
     ) -> Handle:
         try:
             return await self.source.delegate(
@@ -99,7 +99,7 @@ class Caller:
         if not self._is_operator or await self.bus.transact(lambda db: db.get(_note(task_id))):
             with suppress(UnknownTask):
                 if self.task is None:
-                    return await self.bus.handle(task_id, own_root=True)
+                    return await self.bus.handle(task_id, scope="roots")
                 handle = await self.task.handle(task_id)
                 if (await handle.status()).caller == self.bus.name:  # It finds owners' tasks too.
                     return handle

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from bus import Conflict, Handle, Route, Task
+from bus import Conflict, Handle, ModelRoute, Task
 from bus_agents.tools.arguments import Arguments
 from bus_agents.tools.caller import Caller, Offspring, place_in
 from bus_agents.tools.results import Json, ToolError, missing_fields
@@ -53,11 +53,11 @@ class Delegate(GivesWork):
 
 
 async def delegate(caller: Caller, call: Delegate) -> Json:
-    asked = call.model_dump(include=set(Route.model_fields), exclude_none=True)
+    asked = call.model_dump(include=set(ModelRoute.model_fields), exclude_none=True)
     if sum(map(bool, (call.agent, call.role, call.fork))) > 1:
         raise ToolError("INVALID_ARGUMENTS", "give only one of agent, role and fork")
     if call.agent:
-        route = Route(**asked) if asked else None
+        route = ModelRoute(**asked) if asked else None
         handle = await caller.delegate(call.agent, call.message, route=route)
     elif call.role:
         handle = await _role_child(caller, call.message, call.role, asked)
@@ -77,7 +77,7 @@ async def _role_child(caller: Caller, text: str, role: Role, asked: Json) -> Han
     fields = _fields_of(offspring.route)
     if asked.get("provider", fields.get("provider")) != fields.get("provider"):
         fields.pop("model", None)  # One provider's model means nothing to another.
-    route = Route(**fields | asked) if fields or asked else None
+    route = ModelRoute(**fields | asked) if fields or asked else None
     return await task.fork(text, data={"role": role.model_dump()}, route=route)
 
 
@@ -109,5 +109,5 @@ def _unavailable(kind: str) -> ToolError:
     return ToolError("INVALID_TARGET", f"you cannot run {kind}; give agent, from list_agents")
 
 
-def _fields_of(route: Route | None) -> dict[str, Any]:
+def _fields_of(route: ModelRoute | None) -> dict[str, Any]:
     return route.model_dump(exclude_none=True) if route else {}

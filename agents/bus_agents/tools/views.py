@@ -98,7 +98,7 @@ def _question(prompt: Prompt, room: int) -> Json:
     buttons = [{"id": button.id, "label": clip(button.label, 80)} for button in prompt.buttons]
     sizes = accumulate(len(quoted(button)) for button in buttons)
     return {
-        "question_id": str(prompt.id),
+        "question_id": prompt.id,
         **words_of(clip(prompt.agent, 64), clip(prompt.question, room // 2)),
         "choices": [b for b, size in zip(buttons, sizes, strict=True) if size <= room // 2],
     }

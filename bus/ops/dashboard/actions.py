@@ -16,8 +16,8 @@ from bus.ops.signals import Signaled, signal_agent, signal_task
 from bus.ops.views import Facts
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.handle import Handle
-from bus.wire.context import Prompt, State
 from bus.wire.payloads import Signal
+from bus.wire.task import Prompt, State
 
 MOST_LETTERS = 5000
 _LOOK_EVERY = 0.05
@@ -69,14 +69,14 @@ def _told(outcome: Signaled) -> Facts:
 
 
 async def _answer(bus: Bus, task_id: str, order: TaskOrder) -> Facts:
-    handle = await bus.handle(task_id, operator=True)
+    handle = await bus.handle(task_id, scope="team")
     await handle.answer((await _open_prompt(bus, handle, order.prompt)).id, order.value)
     return {"ok": True, "message": "The answer is sent."}
 
 
 async def _reveal(bus: Bus, task_id: str, order: TaskOrder) -> Facts:
     """A question that its agent keeps out of the events."""
-    prompt = await _open_prompt(bus, await bus.handle(task_id, operator=True), order.prompt)
+    prompt = await _open_prompt(bus, await bus.handle(task_id, scope="team"), order.prompt)
     return prompt.model_dump(mode="json", include={"question", "buttons"})
 
 
@@ -85,7 +85,7 @@ async def _open_prompt(bus: Bus, handle: Handle, prompt_id: str) -> Prompt:
     give_up = time.monotonic() + session_of(bus).tuning.grace
     while True:
         status = await handle.status()
-        if found := next((p for p in status.prompts if str(p.id) == prompt_id), None):
+        if found := next((p for p in status.prompts if p.id == prompt_id), None):
             return found
         if status.done or time.monotonic() > give_up:
             break

@@ -4,15 +4,14 @@ from enum import StrEnum
 from typing import Annotated, Any, Literal
 from uuid import UUID
 
-from pydantic import Field, StrictBool, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, StrictBool, field_validator
 
-from bus.errors import InvalidMessage
-from bus.wire.codec import explain
 from bus.wire.fields import Count, Model, Timestamp, optional
 
 Positive = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
 Label = Annotated[str, Field(max_length=1000)]
+IdText = Annotated[str, BeforeValidator(lambda value: str(UUID(str(value))))]
 Key = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00]*$")]
 
 
@@ -26,18 +25,8 @@ class State(StrEnum):
     REJECTED = "rejected"
 
 
-class Limits(Model):
-    """Caps on a task and all beneath it, as they travel. `None` sets no cap of its own."""
-
-    turns: Positive | None = None
-    tokens: Positive | None = None
-    open_tasks: Positive | None = None
-    depth: Positive | None = None
-    visits: Positive | None = None
-
-
-class Budget(Limits, extra="forbid"):
-    """Caps on a task and all beneath it.
+class Budget(Model):
+    """Caps on a task and all beneath it. `None` sets no cap of its own.
 
     turns       tasks in all, this one included (a tree's default: 1,000)
     tokens      tokens reported through `task.report_usage`
@@ -46,12 +35,11 @@ class Budget(Limits, extra="forbid"):
     visits      times one agent may appear in a chain (a tree's default: 1)
     """
 
-    def __init__(self, **limits: int | None) -> None:
-        try:
-            super().__init__(**limits)
-        except ValidationError as error:
-            known = ", ".join(Limits.model_fields)
-            raise InvalidMessage(f"budget {explain(error)}; a budget has {known}") from None
+    turns: Positive | None = None
+    tokens: Positive | None = None
+    open_tasks: Positive | None = None
+    depth: Positive | None = None
+    visits: Positive | None = None
 
 
 class Origin(Model):
@@ -70,7 +58,7 @@ class Seal(Model):
 
     by: Name
     deadline: Timestamp
-    budget: Limits
+    budget: Budget
     origin: Label | None = optional()  # On a root: a digest of the origin and the requester.
     signature: Label
 
@@ -80,7 +68,7 @@ class Hop(Model):
 
     task: UUID
     agent: Name
-    budget: Limits = Field(default_factory=Limits)
+    budget: Budget = Field(default_factory=Budget)
     detached: StrictBool = False
     fork: StrictBool = optional(False)  # Its parent's agent runs it, and that is no new visit.
     seal: Seal | None = optional()
@@ -88,7 +76,7 @@ class Hop(Model):
     follows_until: Timestamp | None = optional()  # That task's deadline.
 
 
-class Route(Model):
+class ModelRoute(Model):
     """The model that a task should use. What is `None`, or blank, is left to its agent."""
 
     provider: Label | None = None
@@ -120,11 +108,11 @@ class Button(Model):
 class Prompt(Model):
     """An open question. With no buttons, it takes free text."""
 
-    id: UUID
+    id: IdText
     question: Annotated[str, Field(max_length=20_000)]
     buttons: Annotated[tuple[Button, ...], Field(max_length=50)] = ()
     agent: str
-    task_id: UUID
+    task_id: IdText
 
     @field_validator("buttons")
     @classmethod

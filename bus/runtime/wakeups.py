@@ -11,7 +11,7 @@ Listener = Callable[[], object]
 _MAX_GLIMPSES = 512
 
 
-class Signals:
+class Wakeups:
     """A signal only says "look again": the ledger holds the truth, so an extra one is harmless."""
 
     def __init__(self) -> None:
