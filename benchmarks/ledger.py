@@ -17,7 +17,12 @@ from bus import Bus
 REAL_TASKS = 1000
 LOOKUPS = 100
 # For each table that a finished task has rows in, the column that begins with the task's id.
-_ID_COLUMNS = {"tasks": "id", "calls": "id", "bodies": "record", "updates": "record"}
+_ID_COLUMNS = {
+    "bus_tasks": "id",
+    "bus_calls": "id",
+    "bus_bodies": "record",
+    "bus_updates": "record",
+}
 _ROOMY = "PRAGMA cache_size = -500000"  # In KiB.
 _COPY = "c0b1ed00"  # Ends the id of each copy.
 
@@ -124,18 +129,22 @@ def _copied(record: str, copy: int) -> str:
 
 def _copies_in(file: Path) -> int:
     with _open(file) as database:
-        counts = (f"SELECT count(*) FROM {t} WHERE id LIKE '%{_COPY}'" for t in ("tasks", "calls"))
+        counts = (
+            f"SELECT count(*) FROM {t} WHERE id LIKE '%{_COPY}'" for t in ("bus_tasks", "bus_calls")
+        )
         return sum(database.execute(count).fetchone()[0] for count in counts)
 
 
 def _expire_copies(file: Path) -> None:
     with _open(file) as database:
         database.execute(_ROOMY)
-        for table in ("tasks", "calls"):
+        for table in ("bus_tasks", "bus_calls"):
             database.execute(f"UPDATE {table} SET expires_at = rowid WHERE id LIKE '%{_COPY}'")
 
 
 def _has_expired_rows(file: Path) -> bool:
     with _open(file) as database:
-        queries = (f"SELECT 1 FROM {t} WHERE expires_at < ? LIMIT 1" for t in ("tasks", "calls"))
+        queries = (
+            f"SELECT 1 FROM {t} WHERE expires_at < ? LIMIT 1" for t in ("bus_tasks", "bus_calls")
+        )
         return any(database.execute(query, (time.time(),)).fetchall() for query in queries)

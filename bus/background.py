@@ -41,9 +41,9 @@ class Background:
             log.error("background work failed: %s", task.get_coro(), exc_info=error)
 
 
-async def within(seconds: float | None, future: asyncio.Future[T]) -> T:
+async def within(seconds: float, future: asyncio.Future[T]) -> T:
     """A lighter `asyncio.timeout`, for a future that nobody else awaits."""
-    if seconds is None or future.done():
+    if future.done():
         return await future
     timer = future.get_loop().call_later(seconds, _time_out, future)
     try:

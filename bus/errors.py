@@ -68,6 +68,7 @@ class Unreachable(BusError):
     """
 
     code = "unreachable"
+    _details = ("may_arrive",)
     may_arrive: bool = False
 
 
@@ -99,7 +100,7 @@ class TaskCanceled(BusError):
     """The task was canceled or skipped. `unconfirmed` means that its agent has not said so yet."""
 
     code = "canceled"
-    _details = ("by", "reason")
+    _details = ("by", "reason", "unconfirmed")
     by: str | None = None
     reason: str | None = None
     unconfirmed: bool = False
@@ -114,4 +115,5 @@ class DeadlineExceeded(BusError):
     """Time ran out. `unconfirmed` means that the agent has not said so yet."""
 
     code = "deadline_exceeded"
+    _details = ("unconfirmed",)
     unconfirmed: bool = False

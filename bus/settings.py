@@ -20,6 +20,7 @@ Teams = str | Sequence[str]
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _PORTS = {"amqp": 5672, "amqps": 5671}
 _DAY = 86_400
+LONGEST = 3650 * _DAY  # Of any length of time.
 # The smallest broker limit is 16 MiB; pydantic cannot write much deeper than 250 levels.
 _CEILINGS = {"message_bytes": 15 * 1024 * 1024, "message_depth": 200, "heartbeat": 3600}
 
@@ -42,7 +43,7 @@ class Tuning:
     def __post_init__(self) -> None:
         for setting in fields(self):
             name, value, whole = setting.name, getattr(self, setting.name), setting.type is int
-            ceiling = _CEILINGS.get(name, 3650 * _DAY)
+            ceiling = _CEILINGS.get(name, LONGEST)
             is_number = isinstance(value, int if whole else int | float) and type(value) is not bool
             if not is_number or not (0 < value <= ceiling or (name == "drain" and value == 0)):
                 kind = "a whole number" if whole else "a number"
@@ -180,5 +181,7 @@ def _identity(url: str) -> str:
 def _default_ledger(urls: tuple[str, ...]) -> str:
     if urls[0].startswith(MEMORY):
         return MEMORY
-    broker = sha256(" ".join(sorted(map(_identity, urls))).encode()).hexdigest()[:12]
-    return str(state_folder() / "ledgers" / broker)
+    # Each node names a folder, so that the one in use is still found when a node is added.
+    names = (sha256(node.encode()).hexdigest()[:12] for node in sorted(map(_identity, urls)))
+    folders = [state_folder() / "ledgers" / name for name in names]
+    return str(next(filter(Path.is_dir, folders), folders[0]))

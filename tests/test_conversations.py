@@ -358,3 +358,34 @@ async def test_a_follow_up_says_that_its_agent_is_offline(any_broker):
         await bus.directory()
         second = await (await bus.delegate("w", "one")).follow_up("two")
         assert "w is offline" in (await second.status()).note
+
+
+async def test_a_follow_up_is_not_charged_for_its_predecessors_tokens(memory):
+    both_open = asyncio.Event()
+
+    async def spend(task):
+        await both_open.wait()
+        await task.step("spend", lambda: task.report_usage(100) and None)
+        return task.text
+
+    async def lead(task):
+        first = await task.delegate("w", "first", budget=Budget(tokens=100))
+        second = await first.follow_up("second", budget=Budget(tokens=10_000))
+        both_open.set()
+        return await second.result()
+
+    async with connect(agents=[agent_with("lead", lead), agent_with("w", spend)]) as bus:
+        assert await bus.ask("lead") == "second"
+
+
+async def test_overlapping_steers_with_one_key_count_once(memory):
+    async def listen(task):
+        await task.prompt("Done?")
+        return await task.steering()
+
+    async with connect(agents=[agent_with("w", listen)]) as bus:
+        handle = await bus.delegate("w")
+        (prompt,) = (await handle.wait()).prompts
+        await asyncio.gather(*(handle.steer("shorter", key="k") for _ in range(3)))
+        await handle.answer(prompt.id, "yes")
+        assert (await handle.result(), prompt.task_id) == (["shorter"], handle.id)

@@ -11,7 +11,15 @@ from uuid import UUID
 import pytest
 from pydantic import BaseModel
 
-from bus import AgentEndpoint, AgentMessage, DeliveryMode, InvalidMessage, MessageType
+from bus import (
+    AgentEndpoint,
+    AgentMessage,
+    DeliveryMode,
+    InvalidMessage,
+    MessageType,
+    ModelRoute,
+    Origin,
+)
 from bus.payloads import Artifact, ControlSignal, Decision, Output, Signal
 
 LINES = (Path(__file__).parent / "data/messages.jsonl").read_bytes().rstrip(b"\n").split(b"\n")
@@ -327,3 +335,18 @@ def test_a_forward_with_another_payload_carries_that_one():
     other = Artifact.new(Decision(choice="yes", rationale="why not"))
     forward = AgentMessage.from_json(LINES[0]).forward("b").model_copy(update={"payload": other})
     assert AgentMessage.from_json(forward.to_json()).payload == other
+
+
+@pytest.mark.parametrize(
+    ("make", "meant"),
+    [
+        (lambda: Output.new("x", exitcode=1), "exit_code"),
+        (lambda: Origin(persn="p"), "person"),
+        (lambda: ModelRoute(modle="m"), "model"),
+        (lambda: AgentEndpoint(agent_id="a", phas="x"), "phase"),
+        (lambda: ModelRoute(thinking_effort="hi"), "high"),
+    ],
+)
+def test_a_misspelt_keyword_is_refused_with_the_right_ones(make, meant):
+    with pytest.raises(InvalidMessage, match=meant):
+        make()

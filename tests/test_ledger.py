@@ -22,15 +22,15 @@ from bus.testing import PrivatePostgres
 from support import agent_with, eventually, queue_state
 
 TABLES = [
-    "tasks",
-    "calls",
-    "bodies",
-    "updates",
-    "memos",
-    "notices",
-    "members",
-    "scopes",
-    "receipts",
+    "bus_tasks",
+    "bus_calls",
+    "bus_bodies",
+    "bus_updates",
+    "bus_memos",
+    "bus_notices",
+    "bus_members",
+    "bus_scopes",
+    "bus_receipts",
 ]
 
 
@@ -118,6 +118,7 @@ async def test_processes_commit_one_at_a_time(any_ledger, bus_team):
 async def test_a_ledger_from_a_newer_release_is_refused_untouched(any_ledger, bus_team):
     async with opened(any_ledger, bus_team) as (ledger, _):
         await ledger.transact(lambda batch: batch.store.set_meta("version", str(VERSION + 1)))
+        await ledger.transact(lambda batch: batch.store.set_meta("oldest", str(VERSION + 1)))
     file = Path(any_ledger) / f"{bus_team}.sqlite3"
     before = file.exists() and file.read_bytes()
     for _ in range(2):
@@ -125,6 +126,22 @@ async def test_a_ledger_from_a_newer_release_is_refused_untouched(any_ledger, bu
             async with opened(any_ledger, bus_team):
                 pass
     assert (refusal.value.code, file.exists() and file.read_bytes()) == ("ledger_newer", before)
+
+
+async def test_a_ledger_that_a_newer_release_only_added_to_still_serves(rabbitmq, any_ledger):
+    async with opened(any_ledger, f"{rabbitmq}.w") as (ledger, driver):
+
+        def upgrade(batch):
+            for table in ("bus_meta", "bus_outbox", *TABLES):
+                driver.execute(f"ALTER TABLE {table} ADD COLUMN later TEXT")
+            batch.store.set_meta("version", str(VERSION + 1))
+
+        await ledger.transact(upgrade)
+    agent = agent_with("w", lambda task: task.step("s", str.upper, task.text))
+    async with connect(ledger=any_ledger, agents=[agent]) as bus:
+        assert await bus.ask("w", "hi") == "HI"
+    async with opened(any_ledger, f"{rabbitmq}.w") as (ledger, _):
+        assert await ledger.transact(lambda batch: batch.store.meta("version")) == str(VERSION + 1)
 
 
 def foreign_database(file):

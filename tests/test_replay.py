@@ -9,7 +9,17 @@ from datetime import UTC, datetime
 import pytest
 from pydantic import BaseModel
 
-from bus import Agent, Conflict, DeadlineExceeded, InvalidMessage, Retry, TaskFailed, connect
+from bus import (
+    Agent,
+    Conflict,
+    DeadlineExceeded,
+    InvalidMessage,
+    Refused,
+    Retry,
+    TaskFailed,
+    Unreachable,
+    connect,
+)
 from support import agent_with, eventually, forever
 
 
@@ -21,6 +31,15 @@ class Report(BaseModel):
 @dataclass
 class Point:
     x: int
+
+
+class Quota(Refused):
+    code = "quota"
+
+
+class DailyQuota(Quota):
+    def __init__(self, day):
+        super().__init__(f"no more on day {day}")
 
 
 class NeedsMoreError(Exception):
@@ -97,6 +116,8 @@ async def test_a_value_that_would_change_fails_on_the_first_run(memory, value):
     [
         (KeyError("k"), KeyError),
         (FileNotFoundError(2, "No such file", "a.txt"), FileNotFoundError),
+        (Quota("no more"), Quota),
+        (DailyQuota(3), Quota),
         (NeedsMoreError("429", response=object()), TaskFailed),
     ],
 )
@@ -110,6 +131,29 @@ async def test_a_final_failure_is_recorded_after_its_retries(memory, error, kind
     first, again = await run_twice(lambda task: task.step("s", fail, retry=Retry(3, delay=0)))
     assert (type(first), type(again), len(calls)) == (kind, kind, 3)
     assert str(first) == str(again)
+
+
+async def test_a_step_that_may_have_sent_something_says_so_on_replay_too(memory):
+    async def send():
+        error = Unreachable("no confirm")
+        error.may_arrive = True
+        raise error
+
+    outcomes = await run_twice(lambda task: task.step("s", send))
+    assert [(type(e), e.may_arrive) for e in outcomes] == [(Unreachable, True)] * 2
+
+
+async def test_a_task_that_polls_for_ever_is_stopped_at_the_limit(memory, monkeypatch):
+    monkeypatch.setattr("bus.runtime.attempt.MAX_RECORDS", 20)
+
+    async def poll(task):
+        while True:
+            await task.sleep(0)
+
+    async with connect(agents=[agent_with("w", poll)]) as bus:
+        with pytest.raises(TaskFailed, match="at most 20 steps") as failure:
+            await bus.ask("w")
+    assert failure.value.__cause__.code == "too_many_records"
 
 
 async def test_a_step_can_time_out(memory):

@@ -192,3 +192,13 @@ async def test_a_new_ledger_gets_the_pause_the_steering_and_the_follow_up(any_br
 
             await eventually(answered)
             assert await second.result() == ["kept"]
+
+
+async def test_a_new_ledger_gets_more_open_tasks_than_one_commit_sends(memory, tmp_path):
+    async with connect(name="api", tuning=Tuning(heartbeat=0.2)) as bus:
+        async with connect(agents=[agent_with("w", lambda task: task.prompt("Go?"))]):
+            handles = await asyncio.gather(*(bus.delegate("w", str(n)) for n in range(210)))
+            await asyncio.gather(*(handle.wait() for handle in handles))
+        new = agent_with("w", lambda task: task.text)
+        async with connect(agents=[new], ledger=tmp_path, take_over=True):
+            assert [await handle.result() for handle in handles] == list(map(str, range(210)))

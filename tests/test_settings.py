@@ -1,6 +1,7 @@
 """Settings from arguments and the environment, and what a wrong one says."""
 
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,14 @@ def test_an_empty_variable_counts_as_unset(monkeypatch):
 def test_urls_are_split_at_commas_but_not_inside_a_password():
     urls = Settings.resolve("AMQP://u:a,b@one/, amqps://u:c@[::1]:5671/v,").urls
     assert urls == ("amqp://u:a,b@one/", "amqps://u:c@[::1]:5671/v")
+
+
+def test_the_default_ledger_stays_when_nodes_are_added(monkeypatch, tmp_path):
+    monkeypatch.setattr("bus.settings.state_folder", lambda: tmp_path)
+    folder = Settings.resolve("amqp://mq2").ledger
+    assert Settings.resolve("amqp://mq2,amqp://mq2").ledger == folder
+    Path(folder).mkdir(parents=True)
+    assert Settings.resolve("amqp://mq1,amqp://mq2,amqp://mq3").ledger == folder
 
 
 def test_the_default_ledger_follows_the_broker_however_it_is_spelt():

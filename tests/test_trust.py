@@ -202,7 +202,7 @@ async def test_links_govern_the_opening_of_work_at_both_ends(folder):
         session = session_of(bus)
         for payload in WORK, "plain":
             message = AgentMessage.new("api", "leaf", payload)
-            with session.expecting(message.id) as reply:
+            with session.replies.expecting(message.id) as reply:
                 await post(bus, parcel(bus, message, "leaf", "api", reply_to=session.queue.name))
                 assert (await reply).bus.errors[0].code == "no_link"
         await bus.publish("news.today", "for all")
@@ -263,7 +263,7 @@ async def test_what_comes_before_a_task_reaches_only_its_senders_own(folder, any
     task_id = ids.root_id(any_broker, "api", "k")
     async with connect(name="api", agents=[agent_with("leaf", lambda t: "secret")]) as bus:
         session = session_of(bus)
-        with session.expecting(task_id) as overheard:
+        with session.replies.expecting(task_id) as overheard:
             for payload, note in (
                 (ControlSignal(signal="Pause"), None),
                 (None, notes.Attach()),
@@ -285,7 +285,7 @@ async def test_what_comes_before_a_task_reaches_only_its_senders_own(folder, any
                     ),
                 )
             assert (await overheard).bus.state == "canceled"
-        with session.expecting(task_id) as overheard:
+        with session.replies.expecting(task_id) as overheard:
             assert await bus.ask("leaf", key="k") == "secret"
             await bus.ask("leaf")
             assert not overheard.done()

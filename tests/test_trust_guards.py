@@ -36,7 +36,7 @@ def request(sender, to, payload, **options):
 
 async def reply_to(bus, message, about):
     session, (to,) = session_of(bus), message.receivers
-    with session.expecting(about) as reply:
+    with session.replies.expecting(about) as reply:
         sender = message.sender.agent_id
         await post(bus, parcel(bus, message, to.agent_id, sender, reply_to=session.queue.name))
         return await reply

@@ -57,7 +57,7 @@ async def test_each_write_stands_or_falls_with_its_own_task(table):
         "mistake": lambda db: db.execute("SELECT * FROM no_such_table"),
         "commit": lambda db: db.execute(" /* now */ COMMIT"),
         "smuggled": lambda db: db.execute("SELECT 1; COMMIT"),
-        "ours": lambda db: db.execute("DELETE FROM outbox"),
+        "ours": lambda db: db.execute("DELETE FROM bus_outbox"),
         "exit": lambda db: exit(1),
         "cancel": lambda db: raises(asyncio.CancelledError),
         "lazy": lambda db: (row for row in ()),

@@ -49,7 +49,7 @@ def _read(location: str, name: str) -> tuple[str, dict[str, int]]:
     driver.connect()
     with contextlib.closing(driver):
         driver.begin()
-        ledger_id = driver.execute("SELECT value FROM meta WHERE name = 'id'")[0][0]
+        ledger_id = driver.execute("SELECT value FROM bus_meta WHERE name = 'id'")[0][0]
         return ledger_id, {
             what: driver.execute(f"SELECT count(*) FROM {rows}")[0][0]
             for what, rows in _OPEN_ROWS.items()

@@ -18,7 +18,7 @@ def lose_the_outbox() -> None:
     """What a dead process had committed but not sent is dropped."""
 
     def drop(store: Store, owner: str) -> None:
-        store._write("DELETE FROM outbox WHERE owner IS NULL")
+        store._write("DELETE FROM bus_outbox WHERE owner IS NULL")
 
     patch.object(Store, "adopt_mail", drop).start()
     _delay("_enqueue", 0.3)

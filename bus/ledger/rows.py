@@ -17,7 +17,7 @@ class Row:
 class TaskRow(Row):
     """A task as its agent knows it. With no fingerprint, a cancel came before the request."""
 
-    TABLE = "tasks"
+    TABLE = "bus_tasks"
     KEY = ("id", "sender")
 
     id: str
@@ -69,15 +69,17 @@ class TaskRow(Row):
 class CallRow(Row):
     """A task as its caller knows it. With no fingerprint, it was sent from another ledger."""
 
-    TABLE = "calls"
+    TABLE = "bus_calls"
     KEY = ("id",)
 
     id: str
     caller: str
     parent: str | None = None  # The ref of the task that delegated it.
+    parent_elsewhere: str | None = None  # Or its id, if that task is in another ledger.
     step: str | None = None  # The memo of the step in which it did.
     agent: str
     epoch: int = 1  # Of the agent's ledger, when the request was last sent.
+    resend: int = 0  # Its request or its mail may be lost, so it is to be sent again.
     fingerprint: str | None = None
     detached: int = 0
     admitted: int = 1
@@ -118,7 +120,7 @@ class CallRow(Row):
 class ReceiptRow(Row):
     """A plain message that must not be handled twice, or that may be what killed a process."""
 
-    TABLE = "receipts"
+    TABLE = "bus_receipts"
     KEY = ("id",)
 
     id: str
@@ -131,7 +133,7 @@ class ReceiptRow(Row):
 
 @dataclass(kw_only=True, eq=False)
 class OutboxRow(Row):
-    TABLE = "outbox"
+    TABLE = "bus_outbox"
     KEY = ("id",)
 
     id: str
@@ -146,7 +148,7 @@ class OutboxRow(Row):
 class ProcessRow(Row):
     """A lease on all that the process owns, kept by counting `beat` up."""
 
-    TABLE = "processes"
+    TABLE = "bus_processes"
     KEY = ("id",)
 
     id: str
@@ -159,7 +161,7 @@ class ProcessRow(Row):
 class MemberRow(Row):
     """A task of a tree that this agent keeps."""
 
-    TABLE = "members"
+    TABLE = "bus_members"
     KEY = ("root", "id")
 
     root: str
@@ -176,7 +178,7 @@ class MemberRow(Row):
 class ScopeRow(Row):
     """What a task with a budget, and all beneath it, have spent."""
 
-    TABLE = "scopes"
+    TABLE = "bus_scopes"
     KEY = ("root", "id")
 
     root: str
@@ -191,7 +193,7 @@ class ScopeRow(Row):
 class HoldRow(Row):
     """One switch that can pause a task, which need not have arrived yet. It is on with a `why`."""
 
-    TABLE = "holds"
+    TABLE = "bus_holds"
     KEY = ("record", "source")
     record: str
     source: str
@@ -205,7 +207,7 @@ class HoldRow(Row):
 class InputRow(Row):
     """Steering for a task, which need not have arrived yet."""
 
-    TABLE = "inputs"
+    TABLE = "bus_inputs"
     KEY = ("record", "id")
     record: str
     id: str
@@ -223,7 +225,7 @@ class InputRow(Row):
 class SharedRow(Row):
     """One key of the shared context of a tree that this agent keeps."""
 
-    TABLE = "shared"
+    TABLE = "bus_shared"
     KEY = ("root", "name")
     root: str
     name: str

@@ -1,24 +1,35 @@
 """The ledger's tables, in SQL that SQLite and PostgreSQL both take.
 
-A released migration never changes; a change to the schema is one more migration.
-Applications may keep tables beside these, so the name of any later one must begin with `bus_`.
+A released migration never changes; a change to the schema is one more migration. Applications
+keep tables beside these, so every name begins with `bus_`.
+
+Three tables hold several kinds of thing, and those kinds are part of the format too:
+
+bus_memos    what a replay must find again, by name. Under a task's ref: `step:`, `kept step:`,
+             `sleep:`, `publish:`, `prompt:`, `steering:`, `shared:`, `team:`, `counted:`, what its
+             handles sent (`steer:`, `pause:`, `resume:`, `retry:`), `turn`, `turn of the failed
+             task` and `earlier`. Under a call's id, envelopes to send again: `steer:` and `hold:`
+bus_notices  what may come before its task, or is a duplicate check, by kind: `watcher`, `bare
+             watcher`, `awaited`, `steered`, `exhausted`, `switched`, `retry`, `shared`; and, under
+             the record `crossings`, the parent's team
+bus_meta     `id`, `version`, `oldest`, `epoch`, `topics`, `registration`, `own tasks read up to`
 """
 
-import re
 from uuid import uuid4
 
 from bus.errors import SetupError
 from bus.ledger.driver import Driver
+from bus.ledger.store import Store
 
 MIGRATIONS = (
     """
-    CREATE TABLE meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE bus_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 
-    CREATE TABLE processes (
+    CREATE TABLE bus_processes (
         id TEXT PRIMARY KEY, beat BIGINT NOT NULL, lease DOUBLE PRECISION NOT NULL, lock TEXT
     );
 
-    CREATE TABLE tasks (
+    CREATE TABLE bus_tasks (
         id TEXT NOT NULL, sender TEXT NOT NULL, caller TEXT NOT NULL, reply_to TEXT,
         bare INTEGER NOT NULL, fingerprint TEXT,
         state TEXT NOT NULL, seq BIGINT NOT NULL, prompts TEXT NOT NULL,
@@ -31,14 +42,15 @@ MIGRATIONS = (
         ended_at DOUBLE PRECISION, expires_at DOUBLE PRECISION NOT NULL,
         PRIMARY KEY (id, sender)
     );
-    CREATE INDEX tasks_open ON tasks (owner, created_at) WHERE ended_at IS NULL;
-    CREATE INDEX tasks_talk ON tasks (conversation, sender, ended_at)
+    CREATE INDEX bus_tasks_open ON bus_tasks (owner, created_at) WHERE ended_at IS NULL;
+    CREATE INDEX bus_tasks_talk ON bus_tasks (conversation, sender, ended_at)
         WHERE conversation IS NOT NULL;
-    CREATE INDEX tasks_expiry ON tasks (expires_at);
+    CREATE INDEX bus_tasks_expiry ON bus_tasks (expires_at);
 
-    CREATE TABLE calls (
-        id TEXT PRIMARY KEY, caller TEXT NOT NULL, parent TEXT, step TEXT,
-        agent TEXT NOT NULL, epoch BIGINT NOT NULL, fingerprint TEXT,
+    CREATE TABLE bus_calls (
+        id TEXT PRIMARY KEY, caller TEXT NOT NULL,
+        parent TEXT, parent_elsewhere TEXT, step TEXT,
+        agent TEXT NOT NULL, epoch BIGINT NOT NULL, resend INTEGER NOT NULL, fingerprint TEXT,
         detached INTEGER NOT NULL, admitted INTEGER NOT NULL, counted INTEGER NOT NULL,
         writes INTEGER NOT NULL, expects INTEGER NOT NULL, unchecked INTEGER NOT NULL,
         conversation TEXT, turn BIGINT NOT NULL, follows TEXT,
@@ -53,77 +65,79 @@ MIGRATIONS = (
         ended_at DOUBLE PRECISION, collected INTEGER NOT NULL, collector TEXT,
         expires_at DOUBLE PRECISION NOT NULL
     );
-    CREATE INDEX calls_parent ON calls (parent) WHERE parent IS NOT NULL;
-    CREATE INDEX calls_asking ON calls (parent, id) WHERE prompts <> '[]';
-    CREATE INDEX calls_open ON calls (agent, epoch) WHERE ended_at IS NULL;
-    CREATE INDEX calls_due ON calls (deadline) WHERE ended_at IS NULL AND overdue = 0;
-    CREATE INDEX calls_late ON calls (ended_at) WHERE collected = 0 AND ended_at IS NOT NULL;
-    CREATE INDEX calls_talk ON calls (conversation, turn) WHERE conversation IS NOT NULL;
-    CREATE INDEX calls_rulings ON calls (ruled_at) WHERE ruling_due = 1;
-    CREATE INDEX calls_expiry ON calls (expires_at);
+    CREATE INDEX bus_calls_parent ON bus_calls (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX bus_calls_asking ON bus_calls (parent, id) WHERE prompts <> '[]';
+    CREATE INDEX bus_calls_open ON bus_calls (agent, epoch) WHERE ended_at IS NULL;
+    CREATE INDEX bus_calls_resend ON bus_calls (deadline) WHERE resend = 1;
+    CREATE INDEX bus_calls_due ON bus_calls (deadline) WHERE ended_at IS NULL AND overdue = 0;
+    CREATE INDEX bus_calls_late ON bus_calls (ended_at)
+        WHERE collected = 0 AND ended_at IS NOT NULL;
+    CREATE INDEX bus_calls_talk ON bus_calls (conversation, turn) WHERE conversation IS NOT NULL;
+    CREATE INDEX bus_calls_rulings ON bus_calls (ruled_at) WHERE ruling_due = 1;
+    CREATE INDEX bus_calls_expiry ON bus_calls (expires_at);
 
-    CREATE TABLE bodies (
+    CREATE TABLE bus_bodies (
         record TEXT NOT NULL, kind TEXT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, kind)
     );
-    CREATE TABLE updates (
+    CREATE TABLE bus_updates (
         record TEXT NOT NULL, seq BIGINT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, seq)
     );
-    CREATE TABLE memos (
+    CREATE TABLE bus_memos (
         record TEXT NOT NULL, name TEXT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, name)
     );
-    CREATE TABLE notices (
+    CREATE TABLE bus_notices (
         record TEXT NOT NULL, kind TEXT NOT NULL, value TEXT NOT NULL,
         expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (record, kind, value)
     );
-    CREATE INDEX notices_expiry ON notices (expires_at);
+    CREATE INDEX bus_notices_expiry ON bus_notices (expires_at);
 
-    CREATE TABLE receipts (
+    CREATE TABLE bus_receipts (
         id TEXT PRIMARY KEY, owner TEXT, crashes INTEGER NOT NULL, done INTEGER NOT NULL,
         reply BYTEA, expires_at DOUBLE PRECISION NOT NULL
     );
-    CREATE INDEX receipts_owner ON receipts (owner) WHERE owner IS NOT NULL;
-    CREATE INDEX receipts_expiry ON receipts (expires_at);
+    CREATE INDEX bus_receipts_owner ON bus_receipts (owner) WHERE owner IS NOT NULL;
+    CREATE INDEX bus_receipts_expiry ON bus_receipts (expires_at);
 
-    CREATE TABLE outbox (
+    CREATE TABLE bus_outbox (
         id TEXT PRIMARY KEY, owner TEXT, due DOUBLE PRECISION NOT NULL,
         made_at DOUBLE PRECISION NOT NULL, label BYTEA NOT NULL, body BYTEA NOT NULL
     );
-    CREATE INDEX outbox_due ON outbox (owner, due, id);
+    CREATE INDEX bus_outbox_due ON bus_outbox (owner, due, id);
 
-    CREATE TABLE members (
+    CREATE TABLE bus_members (
         root TEXT NOT NULL, id TEXT NOT NULL, parent TEXT,
         chain TEXT NOT NULL, state TEXT NOT NULL, tokens BIGINT NOT NULL,
         asked_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
         PRIMARY KEY (root, id)
     );
-    CREATE INDEX members_state ON members (root, state, parent, asked_at);
-    CREATE INDEX members_expiry ON members (expires_at);
+    CREATE INDEX bus_members_state ON bus_members (root, state, parent, asked_at);
+    CREATE INDEX bus_members_expiry ON bus_members (expires_at);
 
-    CREATE TABLE scopes (
+    CREATE TABLE bus_scopes (
         root TEXT NOT NULL, id TEXT NOT NULL,
         turns BIGINT NOT NULL, open_tasks BIGINT NOT NULL, tokens BIGINT NOT NULL,
         expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (root, id)
     );
-    CREATE INDEX scopes_expiry ON scopes (expires_at);
+    CREATE INDEX bus_scopes_expiry ON bus_scopes (expires_at);
 
-    CREATE TABLE holds (
+    CREATE TABLE bus_holds (
         record TEXT NOT NULL, source TEXT NOT NULL, why TEXT,
         stamp BIGINT NOT NULL, answers BIGINT NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
         PRIMARY KEY (record, source)
     );
-    CREATE INDEX holds_expiry ON holds (expires_at);
+    CREATE INDEX bus_holds_expiry ON bus_holds (expires_at);
 
-    CREATE TABLE inputs (
+    CREATE TABLE bus_inputs (
         record TEXT NOT NULL, id TEXT NOT NULL, number INTEGER NOT NULL, taken INTEGER NOT NULL,
         expires_at DOUBLE PRECISION NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, id)
     );
-    CREATE INDEX inputs_expiry ON inputs (expires_at);
+    CREATE INDEX bus_inputs_expiry ON bus_inputs (expires_at);
 
-    CREATE TABLE shared (
+    CREATE TABLE bus_shared (
         root TEXT NOT NULL, name TEXT NOT NULL,
         expires_at DOUBLE PRECISION NOT NULL, value BYTEA NOT NULL, PRIMARY KEY (root, name)
     );
-    CREATE INDEX shared_expiry ON shared (expires_at);
+    CREATE INDEX bus_shared_expiry ON bus_shared (expires_at);
 
     CREATE TABLE bus_values (
         name TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL, value BYTEA NOT NULL
@@ -132,7 +146,10 @@ MIGRATIONS = (
     """,
 )
 VERSION = len(MIGRATIONS)
-TABLES = frozenset(re.findall(r"CREATE TABLE (\w+)", "".join(MIGRATIONS)))
+# The lowest version whose code can still use this schema. A migration that older code cannot
+# ignore raises it; after any other, old replicas run on, and the release can be rolled back.
+OLDEST = 1
+PREFIX = "bus_"
 
 
 def stored_version(driver: Driver) -> int:
@@ -140,11 +157,12 @@ def stored_version(driver: Driver) -> int:
     tables = driver.tables()
     if not tables:
         return 0
-    found = "meta" in tables and driver.execute("SELECT value FROM meta WHERE name = 'version'")
-    if not found or not str(found[0][0]).isdecimal():
+    sql = "SELECT name, value FROM bus_meta WHERE name IN ('version', 'oldest')"
+    found = dict(driver.execute(sql)) if "bus_meta" in tables else {}
+    if not all(str(found.get(name)).isdecimal() for name in ("version", "oldest")):
         raise driver.damaged("it has no schema version")
-    version = int(found[0][0])
-    if version > VERSION:
+    version = int(found["version"])
+    if int(found["oldest"]) > VERSION:
         raise SetupError(
             f"the ledger {driver.label} has schema version {version}, and this release knows "
             f"up to {VERSION}; upgrade amqp-agent-bus. The ledger was left untouched",
@@ -155,12 +173,13 @@ def stored_version(driver: Driver) -> int:
 
 def migrate(driver: Driver) -> str:
     """Bring the ledger up to date, within the open transaction, and return its id."""
-    version = stored_version(driver)
+    version, store = stored_version(driver), Store(driver)
     for migration in MIGRATIONS[version:]:
         for statement in migration.split(";"):
             driver.execute(statement)
     if version == 0:
-        driver.execute("INSERT INTO meta VALUES ('id', ?), ('version', '0')", (uuid4().hex,))
+        store.set_meta("id", uuid4().hex)
     if version < VERSION:
-        driver.execute("UPDATE meta SET value = ? WHERE name = 'version'", (str(VERSION),))
-    return str(driver.execute("SELECT value FROM meta WHERE name = 'id'")[0][0])
+        store.set_meta("version", str(VERSION))
+        store.set_meta("oldest", str(OLDEST))
+    return str(store.meta("id"))

@@ -9,7 +9,7 @@ from typing import Any
 
 from bus.errors import SetupError
 from bus.ledger.driver import Driver, RolledBack, StorageFault, Values
-from bus.ledger.schema import TABLES, stored_version
+from bus.ledger.schema import PREFIX, stored_version
 
 _LOCK_PATIENCE = 5
 # A full check reads every page, which past this size would slow each restart.
@@ -41,7 +41,7 @@ _ON_A_TABLE = _TABLE_COMES_SECOND | {
 }
 _KEPT_BACK = (
     "the bus ends the transaction, allows no PRAGMA, ATTACH or temporary table, "
-    f"and keeps these table names: {', '.join(sorted(TABLES))}"
+    f"and keeps the table names that begin with {PREFIX}"
 )
 
 
@@ -166,7 +166,7 @@ class SqliteDriver(Driver):
 
 def _authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
     table = second if action in _TABLE_COMES_SECOND else first
-    ours = action in _ON_A_TABLE and (table or "").lower() in TABLES
+    ours = action in _ON_A_TABLE and (table or "").lower().startswith(PREFIX)
     return sqlite3.SQLITE_DENY if ours or action in _NEVER else sqlite3.SQLITE_OK
 
 

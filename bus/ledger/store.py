@@ -25,12 +25,9 @@ SHOWN_PROMPTS = 100
 _TRIM_UPDATES_EVERY = 100
 _PRUNED_AT_ONCE = 200
 _DELETED_AT_ONCE = 16  # Each size is one more prepared statement.
-_PLAIN_ROOT = (
-    "parent IS NULL AND owned = 0"
-    " AND NOT EXISTS (SELECT 1 FROM bodies WHERE record = calls.id AND kind = 'parent')"
-)
+_PLAIN_ROOT = "parent IS NULL AND parent_elsewhere IS NULL AND owned = 0"
 _IN_CONVERSATION = "(conversation = ? OR id = ?)"  # Its first task may have given it its id.
-_WORK_TABLES = ("bodies", "updates", "memos")
+_WORK_TABLES = ("bus_bodies", "bus_updates", "bus_memos")
 
 
 class _Table(NamedTuple):
@@ -41,14 +38,20 @@ class _Table(NamedTuple):
     by_key: str
 
 
+@cache
+def _insert(table: str, names: str) -> str:
+    """With its columns named, it still works once a later release has added one."""
+    return f"INSERT INTO {table} ({names}) VALUES (?{', ?' * names.count(',')})"
+
+
 def _describe(cls: type[Row]) -> _Table:
     columns = tuple(column.name for column in fields(cls))
-    names, marks = ", ".join(columns), ", ".join("?" * len(columns))
+    names = ", ".join(columns)
     return _Table(
         columns,
         attrgetter(*columns),
         f"SELECT {names} FROM {cls.TABLE}",
-        f"INSERT INTO {cls.TABLE} ({names}) VALUES ({marks})",
+        _insert(cls.TABLE, names),
         " AND ".join(f"{column} = ?" for column in cls.KEY),
     )
 
@@ -98,11 +101,11 @@ class Store:
         self._write(f"DELETE FROM {cls.TABLE} WHERE {_TABLES[cls.TABLE].by_key}", *key)
 
     def meta(self, name: str) -> str | None:
-        found: str | None = self._one("SELECT value FROM meta WHERE name = ?", name)
+        found: str | None = self._one("SELECT value FROM bus_meta WHERE name = ?", name)
         return found
 
     def set_meta(self, name: str, value: str) -> None:
-        sql = "INSERT INTO meta VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = ?"
+        sql = _insert("bus_meta", "name, value") + " ON CONFLICT (name) DO UPDATE SET value = ?"
         self._write(sql, name, value, value)
 
     # What belongs to a record: a task's ref or a call's id
@@ -113,57 +116,61 @@ class Store:
     def result(self, record: str) -> bytes:
         return self._body(record, "result")
 
-    def set_body(
-        self, record: str, kind: Literal["request", "result", "parent"], body: bytes
-    ) -> None:
-        sql = "INSERT INTO bodies VALUES (?, ?, ?) ON CONFLICT (record, kind) DO UPDATE"
+    def set_body(self, record: str, kind: Literal["request", "result"], body: bytes) -> None:
+        sql = _insert("bus_bodies", "record, kind, body") + " ON CONFLICT (record, kind) DO UPDATE"
         self._write(f"{sql} SET body = excluded.body", record, kind, body)
 
     def updates(self, record: str, after: int) -> list[tuple[int, bytes]]:
-        sql = "SELECT seq, body FROM updates WHERE record = ? AND seq > ? ORDER BY seq"
+        sql = "SELECT seq, body FROM bus_updates WHERE record = ? AND seq > ? ORDER BY seq"
         return self._read(sql, (record, after))
 
     def add_update(self, record: str, seq: int, body: bytes) -> None:
-        sql = "INSERT INTO updates VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+        sql = _insert("bus_updates", "record, seq, body") + " ON CONFLICT DO NOTHING"
         self._write(sql, record, seq, body)
         if seq % _TRIM_UPDATES_EVERY == 0:
-            newest = "SELECT seq FROM updates WHERE record = ? ORDER BY seq DESC LIMIT 1 OFFSET ?"
-            sql = f"DELETE FROM updates WHERE record = ? AND seq <= ({newest})"
+            newest = (
+                "SELECT seq FROM bus_updates WHERE record = ? ORDER BY seq DESC LIMIT 1 OFFSET ?"
+            )
+            sql = f"DELETE FROM bus_updates WHERE record = ? AND seq <= ({newest})"
             self._write(sql, record, record, KEPT_UPDATES)
 
     def memos(self, record: str) -> dict[str, bytes]:
-        return dict(self._read("SELECT name, body FROM memos WHERE record = ?", (record,)))
+        return dict(self._read("SELECT name, body FROM bus_memos WHERE record = ?", (record,)))
 
     def memo(self, record: str, name: str) -> bytes | None:
         found: bytes | None = self._one(
-            "SELECT body FROM memos WHERE record = ? AND name = ?", record, name
+            "SELECT body FROM bus_memos WHERE record = ? AND name = ?", record, name
         )
         return found
 
     def count_memos(self, record: str, prefix: str) -> int:
-        sql = "SELECT count(*) FROM memos WHERE record = ? AND name LIKE ?"
+        sql = "SELECT count(*) FROM bus_memos WHERE record = ? AND name LIKE ?"
         return int(self._one(sql, record, f"{prefix}%"))
 
     def set_memo(self, record: str, name: str, body: bytes) -> None:
-        sql = "INSERT INTO memos VALUES (?, ?, ?) ON CONFLICT (record, name) DO UPDATE"
+        sql = _insert("bus_memos", "record, name, body") + " ON CONFLICT (record, name) DO UPDATE"
         self._write(f"{sql} SET body = excluded.body", record, name, body)
 
     def notices(self, record: str, kind: str) -> list[str]:
         """Newest first. A notice may come before its task does."""
-        sql = "SELECT value FROM notices WHERE record = ? AND kind = ? ORDER BY expires_at DESC"
+        sql = "SELECT value FROM bus_notices WHERE record = ? AND kind = ? ORDER BY expires_at DESC"
         return [value for (value,) in self._read(sql, (record, kind))]
 
     def all_notices(self, row: TaskRow) -> list[tuple[str, str]]:
         """Each with its kind. One under the id alone is for any caller's task with that id."""
-        sql = "SELECT kind, value FROM notices WHERE record = ?"
+        sql = "SELECT kind, value FROM bus_notices WHERE record = ?"
         return self._read(f"{sql} UNION ALL {sql}", (row.ref, row.id))
 
     def add_notice(self, record: str, kind: str, value: str, expires_at: float) -> None:
-        sql = "INSERT INTO notices VALUES (?, ?, ?, ?) ON CONFLICT (record, kind, value) DO UPDATE"
-        self._write(f"{sql} SET expires_at = excluded.expires_at", record, kind, value, expires_at)
+        sql = (
+            _insert("bus_notices", "record, kind, value, expires_at")
+            + " ON CONFLICT (record, kind, value)"
+        )
+        sql += " DO UPDATE SET expires_at = excluded.expires_at"
+        self._write(sql, record, kind, value, expires_at)
 
     def drop_notice(self, record: str, kind: str, value: str) -> None:
-        sql = "DELETE FROM notices WHERE record = ? AND kind = ? AND value = ?"
+        sql = "DELETE FROM bus_notices WHERE record = ? AND kind = ? AND value = ?"
         self._write(sql, record, kind, value)
 
     def forget(self, row: TaskRow | CallRow) -> None:
@@ -212,11 +219,11 @@ class Store:
         return self._select(InputRow, where, ref, int(not unread_only))
 
     def count_inputs(self, ref: str) -> int:
-        return int(self._one("SELECT count(*) FROM inputs WHERE record = ?", ref))
+        return int(self._one("SELECT count(*) FROM bus_inputs WHERE record = ?", ref))
 
     def unfinished(self) -> int:
-        tasks = self._one("SELECT count(*) FROM tasks WHERE ended_at IS NULL")
-        return int(tasks + self._one("SELECT count(*) FROM outbox"))
+        tasks = self._one("SELECT count(*) FROM bus_tasks WHERE ended_at IS NULL")
+        return int(tasks + self._one("SELECT count(*) FROM bus_outbox"))
 
     # Calls
 
@@ -235,8 +242,18 @@ class Store:
     def open_calls(self) -> list[CallRow]:
         return self._select(CallRow, "ended_at IS NULL")
 
-    def calls_before_epoch(self, agent: str, epoch: int) -> list[CallRow]:
-        return self._select(CallRow, "ended_at IS NULL AND agent = ? AND epoch < ?", agent, epoch)
+    def make_all_due_again(self) -> None:
+        self._write("UPDATE bus_calls SET resend = 1 WHERE ended_at IS NULL")
+
+    def raise_epoch(self, agent: str, epoch: int) -> None:
+        """Its open calls are due again; and so is each that may await it as their keeper."""
+        due = "UPDATE bus_calls SET resend = 1"
+        where = "WHERE ended_at IS NULL AND agent = ? AND epoch < ?"
+        self._write(f"{due}, epoch = ?, answered = '[]' {where}", epoch, agent, epoch)
+        self._write(f"{due} WHERE ended_at IS NULL AND admitted = 0")
+
+    def calls_due_again(self, limit: int) -> list[CallRow]:
+        return self._select(CallRow, "resend = 1 ORDER BY deadline LIMIT ?", limit)
 
     def calls_past_deadline(self, now: float, limit: int) -> list[CallRow]:
         where = "ended_at IS NULL AND overdue = 0 AND deadline <= ? LIMIT ?"
@@ -248,10 +265,6 @@ class Store:
         order = "ORDER BY turn DESC, deadline DESC LIMIT 1"
         rows = self._select(CallRow, f"{where} {order}", conversation, conversation, agent)
         return next(iter(rows), None)
-
-    def note_parent_elsewhere(self, call_id: str, parent_id: str) -> None:
-        """For an adopted child. Its row's `parent` stays empty, as that task is not here."""
-        self.set_body(call_id, "parent", parent_id.encode())
 
     def is_root_of(self, caller: str, call_id: str) -> bool:
         where = f"id = ? AND caller = ? AND {_PLAIN_ROOT}"
@@ -270,7 +283,7 @@ class Store:
         `state` leaves out no open one, whose status may differ from what is stored.
         """
         sql = (
-            f"SELECT id, ended_at FROM calls WHERE caller = ? AND {_PLAIN_ROOT}"
+            f"SELECT id, ended_at FROM bus_calls WHERE caller = ? AND {_PLAIN_ROOT}"
             " AND agent = coalesce(?, agent) AND (ended_at IS NULL OR state = coalesce(?, state))"
             " AND coalesce(conversation, id) = coalesce(?, conversation, id)"
             " AND (ended_at IS NULL OR ended_at >= ?)"
@@ -283,17 +296,14 @@ class Store:
         return self._select(CallRow, "ruling_due = 1 ORDER BY ruled_at LIMIT ?", limit)
 
     def make_all_rulings_due(self) -> None:
-        self._write("UPDATE calls SET ruling_due = 1 WHERE ended_at IS NULL AND owned = 1")
-
-    def unadmitted_calls(self) -> list[CallRow]:
-        return self._select(CallRow, "ended_at IS NULL AND admitted = 0")
+        self._write("UPDATE bus_calls SET ruling_due = 1 WHERE ended_at IS NULL AND owned = 1")
 
     def uncollected(self, ended_before: float, limit: int) -> list[CallRow]:
         where = "collected = 0 AND ended_at IS NOT NULL AND ended_at < ? AND collector IS NULL"
         return self._select(CallRow, f"{where} ORDER BY ended_at LIMIT ?", ended_before, limit)
 
     def mark_collected(self, call_id: str) -> None:
-        self._write("UPDATE calls SET collected = 1 WHERE id = ?", call_id)
+        self._write("UPDATE bus_calls SET collected = 1 WHERE id = ?", call_id)
 
     # Trees
 
@@ -304,16 +314,16 @@ class Store:
         """Whether a task beneath `scope`, `asker` aside, waits for no child and follows no task."""
         child = "c.root = m.root AND c.state IN ('open', 'waiting') AND c.parent = m.id"
         sql = (
-            "SELECT 1 FROM members m WHERE root = ? AND state = 'open' AND id NOT IN (?, ?)"
+            "SELECT 1 FROM bus_members m WHERE root = ? AND state = 'open' AND id NOT IN (?, ?)"
             " AND chain LIKE ? AND chain NOT LIKE ?"
-            f" AND NOT EXISTS (SELECT 1 FROM members c WHERE {child}) LIMIT 1"
+            f" AND NOT EXISTS (SELECT 1 FROM bus_members c WHERE {child}) LIMIT 1"
         )
         return bool(self._one(sql, root, scope, asker, f"%{scope}%", "%follows%"))
 
     def waiting_parents(self, root: str) -> list[str]:
         """The one that has waited longest comes first."""
         # From parent to parent in the index: GROUP BY would read each of their children.
-        waiting = "FROM members WHERE root = ? AND state = 'waiting'"
+        waiting = "FROM bus_members WHERE root = ? AND state = 'waiting'"
         sql = (
             f"WITH RECURSIVE asking (id) AS (SELECT min(parent) {waiting} UNION ALL"
             f" SELECT (SELECT min(parent) {waiting} AND parent > asking.id)"
@@ -333,37 +343,37 @@ class Store:
 
     def shared_size(self, root: str) -> tuple[int, int]:
         """In keys, and in bytes."""
-        sql = "SELECT count(*), sum(length(value)) FROM shared WHERE root = ?"
+        sql = "SELECT count(*), sum(length(value)) FROM bus_shared WHERE root = ?"
         keys, size = self._read(sql, (root,))[0]
         return keys, size or 0
 
     # The outbox
 
     def due_mail(self, owner: str, now: float, limit: int) -> list[str]:
-        sql = "SELECT id FROM outbox WHERE owner = ? AND due <= ? ORDER BY due, id LIMIT ?"
+        sql = "SELECT id FROM bus_outbox WHERE owner = ? AND due <= ? ORDER BY due, id LIMIT ?"
         return [row_id for (row_id,) in self._read(sql, (owner, now, limit))]
 
     def drop_sent(self, row_ids: Sequence[str]) -> None:
         for start in range(0, len(row_ids), _DELETED_AT_ONCE):
             some = row_ids[start : start + _DELETED_AT_ONCE]
-            self._write(f"DELETE FROM outbox WHERE id IN ({', '.join('?' * len(some))})", *some)
+            self._write(f"DELETE FROM bus_outbox WHERE id IN ({', '.join('?' * len(some))})", *some)
 
     def postpone(self, row_id: str, due: float) -> None:
-        self._write("UPDATE outbox SET due = ? WHERE id = ?", due, row_id)
+        self._write("UPDATE bus_outbox SET due = ? WHERE id = ?", due, row_id)
 
     def has_mail(self, owner: str, due_after: float = -1) -> bool:
-        sql = "SELECT 1 FROM outbox WHERE owner = ? AND due > ? LIMIT 1"
+        sql = "SELECT 1 FROM bus_outbox WHERE owner = ? AND due > ? LIMIT 1"
         return bool(self._one(sql, owner, due_after))
 
     def mail_made_before(self, moment: float) -> tuple[int, float]:
         """How many such rows there are, and when the oldest was made."""
-        sql = "SELECT count(*), min(made_at) FROM outbox WHERE made_at < ?"
+        sql = "SELECT count(*), min(made_at) FROM bus_outbox WHERE made_at < ?"
         count, oldest = self._read(sql, (moment,))[0]
         return count, oldest or 0
 
     def adopt_mail(self, owner: str) -> None:
-        if self._one("SELECT 1 FROM outbox WHERE owner IS NULL LIMIT 1"):
-            self._write("UPDATE outbox SET owner = ? WHERE owner IS NULL", owner)
+        if self._one("SELECT 1 FROM bus_outbox WHERE owner IS NULL LIMIT 1"):
+            self._write("UPDATE bus_outbox SET owner = ? WHERE owner IS NULL", owner)
 
     def drop_mail(self) -> None:
         self._write(f"DELETE FROM {OutboxRow.TABLE}")
@@ -374,18 +384,20 @@ class Store:
         return self._select(ProcessRow, "TRUE")
 
     def process_ids(self) -> list[str]:
-        return [process for (process,) in self._read("SELECT id FROM processes", ())]
+        return [process for (process,) in self._read("SELECT id FROM bus_processes", ())]
 
     def disown(self, process: str, *, crashed: bool) -> None:
         """Free all that a process held, its tasks aside."""
-        self._write("UPDATE outbox SET owner = NULL WHERE owner = ?", process)
-        sql = "UPDATE receipts SET owner = NULL, crashes = crashes + ? WHERE owner = ?"
+        self._write("UPDATE bus_outbox SET owner = NULL WHERE owner = ?", process)
+        sql = "UPDATE bus_receipts SET owner = NULL, crashes = crashes + ? WHERE owner = ?"
         self._write(sql, int(crashed), process)
         self.uncollect(process)
 
     def uncollect(self, process: str) -> None:
         late = "collected = 0 AND ended_at IS NOT NULL"
-        self._write(f"UPDATE calls SET collector = NULL WHERE {late} AND collector = ?", process)
+        self._write(
+            f"UPDATE bus_calls SET collector = NULL WHERE {late} AND collector = ?", process
+        )
 
     # Retention
 
@@ -400,13 +412,13 @@ class Store:
             self.forget(row)
         more = _PRUNED_AT_ONCE in (len(tasks), len(calls))
         for table in (
-            "notices",
-            "receipts",
-            "members",
-            "scopes",
-            "holds",
-            "inputs",
-            "shared",
+            "bus_notices",
+            "bus_receipts",
+            "bus_members",
+            "bus_scopes",
+            "bus_holds",
+            "bus_inputs",
+            "bus_shared",
             "bus_values",
         ):
             times = self._read(f"SELECT expires_at FROM {table} WHERE {due}", (now,))
@@ -425,7 +437,7 @@ class Store:
         self._driver.check_foreign()
 
     def _body(self, record: str, kind: str) -> bytes:
-        sql = "SELECT body FROM bodies WHERE record = ? AND kind = ?"
+        sql = "SELECT body FROM bus_bodies WHERE record = ? AND kind = ?"
         return bytes(self._one(sql, record, kind) or b"")
 
     def _select(self, cls: type[R], where: str, *values: object) -> list[R]:

@@ -47,7 +47,7 @@ async def signal_agent(bus: Bus, name: str, signal: Signal, reason: str | None) 
     session, name = session_of(bus), checked_name(name)
     payload = ControlSignal(signal=signal, reason=clip(reason, 1000) if reason else None)
     message = AgentMessage.new(bus.name, name, payload, ttl=INTAKE_DAYS * 86_400)
-    with session.expecting(message.id) as reply:
+    with session.replies.expecting(message.id) as reply:
         await messaging.send(session, bus.name, message, None, None, session.queue.name)
         receipt = await receipt_in(session, reply)
     if receipt is None:

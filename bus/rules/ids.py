@@ -58,10 +58,12 @@ def sender_key(caller: str) -> str:
     return (_known_digest(caller) if len(caller) <= MAX_NAME else digest(caller))[:12]
 
 
-def fingerprint(
-    request: ExecutionRequest, data: object, phase: str | None, *settings: object
-) -> str:
-    """What must match for a repeated id to be the same task."""
+def fingerprint(request: ExecutionRequest, **settings: object) -> str:
+    """What must match for a repeated id to be the same task.
+
+    A setting that is `None` counts as absent, so a later release can add one.
+    """
     # An artifact built again on replay has a new id and time, and the same content.
     artifacts = [(a.kind, a.path, a.content, a.checksum) for a in request.input_artifacts]
-    return digest(request.command, data, artifacts, request.expectations, phase, *settings)
+    given = {name: value for name, value in settings.items() if value is not None}
+    return digest(request.command, artifacts, request.expectations, *sorted(given.items()))

@@ -37,8 +37,15 @@ class Work:
 
     @property
     def fingerprint(self) -> str:
-        settings = self.conversation, self.route, self.environment, self.assignment
-        return ids.fingerprint(self.request, self.data, self.phase, *settings)
+        return ids.fingerprint(
+            self.request,
+            data=self.data,
+            phase=self.phase,
+            conversation=self.conversation,
+            route=self.route,
+            environment=self.environment,
+            assignment=self.assignment,
+        )
 
 
 def work_of(message: AgentMessage, agent: str, ceiling: Budget | None) -> Work:

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from bus.background import unwatched
-from bus.errors import DeadlineExceeded
+from bus.errors import DeadlineExceeded, InvalidMessage
 from bus.ledger.rows import TaskRow
 from bus.rules.work import Work
 from bus.runtime import tracing
@@ -27,6 +27,7 @@ from bus.wire.traces import Trace
 
 T = TypeVar("T")
 _NO_PLACE = contextlib.nullcontext()
+MAX_RECORDS = 100_000  # A replay reads them all.
 THREADED_STEPS = 64  # At once, in one task.
 
 
@@ -75,7 +76,7 @@ class Attempt:
         self.forwarded: Ending | None = None
         self.span = tracing.invoking(work, self.number, above)
         self.figures = participant.seat.figures
-        self._tokens = 0
+        self._tokens = self._records = 0
         self._loose_tokens = row.loose_tokens
         self._accounted = False
         self.claimed: set[str] = set()  # The steps, prompts and children met in this run.
@@ -128,6 +129,7 @@ class Attempt:
         """False if this run has met that step or prompt already."""
         if name in self.claimed:
             return False
+        self._count_record()
         self.claimed.add(name)
         step = current_step.get()
         while step:
@@ -140,6 +142,7 @@ class Attempt:
 
         With `per_try`, each try of the enclosing step meets the same one.
         """
+        self._count_record()
         step = current_step.get()
         name = f"{kind}:{digest(step and step.memo, *content)}"
         self._counts[name] += 1
@@ -222,6 +225,15 @@ class Attempt:
         await self.occupant.proceed()
         if self.occupant.company and not had_place:
             await self.commit(lambda tx, row: None)  # A suspect is on record before it runs.
+
+    def _count_record(self) -> None:
+        self._records += 1
+        if self._records > MAX_RECORDS:
+            raise InvalidMessage(
+                f"a task records at most {MAX_RECORDS:,} steps, sleeps and other calls on the bus; "
+                "poll with asyncio.sleep inside one step, or split the work into children",
+                code="too_many_records",
+            )
 
     def _count_wait(self, change: int) -> None:
         self.occupant.waits += change

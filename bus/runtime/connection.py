@@ -162,6 +162,8 @@ class Bus:
 
         `since` leaves out those that ended before it.
         """
+        if state not in (None, *State):
+            raise InvalidMessage(f"state= takes one of {', '.join(State)}")
         wanted = (
             agent and checked_name(agent, "agent"),
             conversation,

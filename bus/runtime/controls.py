@@ -8,6 +8,7 @@ from uuid import UUID, uuid4
 
 import orjson
 
+from bus.background import within
 from bus.errors import BusError, Refused, UnknownTask, Unreachable
 from bus.ledger.rows import CallRow, TaskRow
 from bus.rules import ids
@@ -16,7 +17,7 @@ from bus.rules.work import work_of
 from bus.runtime.attempt import Attempt, current_attempt
 from bus.runtime.delegation import delegate_child, delegate_root
 from bus.runtime.lookup import find_task
-from bus.runtime.orders import AnyOptions, Order
+from bus.runtime.orders import AnyOptions, Order, options_of
 from bus.runtime.session import Session
 from bus.runtime.watch import Watch
 from bus.transactions import conversations, holds, registrations, retries
@@ -127,7 +128,7 @@ def attempt_at(watch: Watch) -> Attempt | None:
 async def receipt_in(session: Session, reply: "asyncio.Future[AgentMessage]") -> Receipt | None:
     """With the agent away none comes, and the message waits in its queue. Raises a refusal."""
     with contextlib.suppress(TimeoutError):
-        note = (await asyncio.wait_for(reply, session.tuning.grace)).bus
+        note = (await within(session.tuning.grace, reply)).bus
         if isinstance(note, Receipt):
             if note.errors:
                 raise revive(note.errors)
@@ -142,7 +143,7 @@ async def _once(
     attempt, session = attempt_at(watch), watch.session
     if attempt is None:
         message_id = message_id or uuid4()
-        with session.expecting(message_id) as reply:
+        with session.replies.expecting(message_id) as reply:
             sent = await watch.commit(lambda tx: send(tx, watch.row(tx), message_id))
             return sent, await receipt_in(session, reply) if sent else None
     # By the conversation, which a retried child keeps along with the steering that it had.
@@ -166,7 +167,7 @@ async def _send_and_record(
         tx.store.set_memo(task.ref, memo, orjson.dumps(sent))
         return sent
 
-    with watch.session.expecting(message_id) as reply, attempt.interruptible():
+    with watch.session.replies.expecting(message_id) as reply, attempt.interruptible():
         try:
             sent = await attempt.commit(record)
             return sent, await receipt_in(watch.session, reply) if sent else None
@@ -181,13 +182,7 @@ async def _again(watch: Watch) -> Watch:
     row, request = await watch.commit(lambda tx: (watch.row(tx), tx.store.request(watch.id)))
     message = stored(request)
     work = work_of(message, row.agent, None)
-    options = AnyOptions(
-        data=work.data,
-        artifacts=work.request.input_artifacts,
-        context=work.request.context,
-        expectations=work.request.expectations,
-        route=work.route,
-        environment=work.environment,
+    options = options_of(work) | AnyOptions(
         conversation=row.conversation or row.id,
         deadline=message.ttl.total_seconds() or None,
         budget=work.chain[-1].budget if attempt_at(watch) else tightest(work.chain),

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -87,17 +88,21 @@ async def keep_ties(parents: Participant, children: Participant, ceiling: Budget
 
     def untie(tx: Tx, ties: list[str]) -> None:
         for tie in ties:
-            call_id, _, bond = tie.split()
+            call_id, _, bond, *_ = tie.split()
             if bond == "attached" and (call := tx.store.get(CallRow, call_id)):
                 tx.store.mark_collected(call_id)
                 caller.cancel(tx, call, "its parent has ended")
             tx.store.drop_notice(_TIES, team, tie)
 
+    took = 0.0
     while True:
-        await asyncio.sleep(min(_LOOK_EVERY, parents.session.tuning.heartbeat))
+        # With many ties, a pass is long, and gets a tenth of the time.
+        await asyncio.sleep(max(min(_LOOK_EVERY, parents.session.tuning.heartbeat), 10 * took))
+        began = time.thread_time()
         ties = await children.transact(read) if children.active else {}
         if ties and (settled := await parents.transact(partial(settle, ties=ties))):
             await children.transact(partial(untie, ties=settled))
+        took = time.thread_time() - began
 
 
 class _Crossing(Watch):

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Handle:
-    """Cancelling an `await` on any of these methods leaves the task running."""
+    """Canceling an `await` on any of these methods leaves the task running."""
 
     def __init__(self, watch: Watch) -> None:
         self.id = watch.id
@@ -84,7 +84,7 @@ class Handle:
         note = Answer(caller=row.caller, prompt=prompt, value=value)
         message = watch.participant.seat.note(note, row.agent, row.id, row.expires_at - time.time())
         session.post.encode(message)
-        with session.expecting(message.id) as reply:
+        with session.replies.expecting(message.id) as reply:
             await watch.commit(
                 lambda tx: prompts.send_answer(tx, watch.row(tx), message, session.queue.name)
             )

@@ -61,7 +61,7 @@ async def find_task(participant: Participant, task_id: UUID | str, scope: Scope)
             raise _unknown(session, task_id)
         if scope == "roots" and not _is_root_of(participant.name, submitted):
             raise _unknown(session, task_id)
-        await participant.transact(partial(_adopt, row=adopted, parent_id=submitted.parent))
+        await participant.transact(partial(caller.adopt, row=adopted))
     watch = Watch(participant, task_id, submitted.reply_to if submitted else None)
     await watch.until(lambda row, _: row.seq >= 0, session.tuning.grace)
     return watch
@@ -112,12 +112,6 @@ def _is_root_of(name: str, submitted: Event) -> bool:
     return submitted.caller == name and submitted.parent is None and not submitted.owned
 
 
-def _adopt(tx: Tx, row: CallRow, parent_id: str | None) -> None:
-    if parent_id and tx.store.get(CallRow, row.id) is None:
-        tx.store.note_parent_elsewhere(row.id, parent_id)
-    caller.adopt(tx, row)
-
-
 def _row_for(session: Session, submitted: Event) -> CallRow | None:
     """The record of a task that another ledger sent, unless it is no longer kept."""
     deadline = submitted.deadline
@@ -126,6 +120,7 @@ def _row_for(session: Session, submitted: Event) -> CallRow | None:
     return CallRow(
         id=submitted.task,
         caller=submitted.caller,
+        parent_elsewhere=submitted.parent,
         agent=submitted.agent,
         state=State.SUBMITTED.value,
         deadline=deadline,

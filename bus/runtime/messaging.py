@@ -70,7 +70,7 @@ async def _send(
         if session.seals:
             handover = _handover_in_hand(message)
             if agent:
-                session.note_asked(message, agent)
+                session.replies.note_asked(message, agent)
                 if message.msg_type is MessageType.FORWARD:
                     handover = session.seals.hand_over(message, handover, member, agent)
             parcel = session.post.signed(with_handover(parcel, handover), member)
@@ -85,7 +85,7 @@ async def request(
     session: Session, member: str, message: AgentMessage, timeout: float | None
 ) -> AgentMessage:
     ttl = message.ttl.total_seconds()
-    with session.expecting(message.id) as awaited, tracing.sending(message, None) as span:
+    with session.replies.expecting(message.id) as awaited, tracing.sending(message, None) as span:
         timeout = min(_patience(session, timeout), ttl)
         await _send(session, member, message, None, timeout, session.queue.name, span)
         try:

@@ -9,8 +9,10 @@ from uuid import UUID
 
 from bus.errors import InvalidMessage
 from bus.rules import ids
+from bus.rules.work import Work
 from bus.runtime.threads import is_async
 from bus.runtime.writes import Transaction
+from bus.settings import LONGEST
 from bus.transactions.tx import Tx
 from bus.wire.artifacts import Artifact, checksum_fault
 from bus.wire.codec import digest, dump
@@ -19,7 +21,6 @@ from bus.wire.payloads import ExecutionContext, ExecutionRequest, Expectations
 from bus.wire.task import Assignment, Budget, ModelRoute, Origin
 
 When = float | timedelta | datetime
-_LONGEST = 3650 * 86_400
 _CLASSES = {
     "budget": (Budget, "Budget(...)"),
     "origin": (Origin, "Origin(...)"),
@@ -114,9 +115,14 @@ class Order:
 
     def fingerprint(self, request: ExecutionRequest) -> str:
         options, to = self.options, self.to
-        settings = options.get("conversation"), options.get("route"), self.environment
         content = ids.fingerprint(
-            request, options.get("data"), to.phase, *settings, self.assignment
+            request,
+            data=options.get("data"),
+            phase=to.phase,
+            conversation=options.get("conversation"),
+            route=options.get("route"),
+            environment=self.environment,
+            assignment=self.assignment,
         )
         return digest(to.agent_id.lower(), content)
 
@@ -139,12 +145,24 @@ def order_of(target: Party, text: str, given: Mapping[str, Any], kind: type[Any]
     return Order(endpoint(target), text, cast(AnyOptions, given))
 
 
+def options_of(work: Work) -> AnyOptions:
+    """What a task was given, for asking the same again."""
+    return AnyOptions(
+        data=work.data,
+        artifacts=work.request.input_artifacts,
+        context=work.request.context,
+        expectations=work.request.expectations,
+        route=work.route,
+        environment=work.environment,
+    )
+
+
 def moment(when: When, what: str) -> float:
     if isinstance(when, datetime):
         seconds = when.timestamp() - time.time()
     else:
         seconds = when.total_seconds() if isinstance(when, timedelta) else when
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds < _LONGEST:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds < LONGEST:
         raise InvalidMessage(f"{what} takes seconds, a timedelta or a datetime, within ten years")
     return time.time() + max(seconds, 0)
 

@@ -96,7 +96,7 @@ class Participant:
         await self.deactivate(flush=True)
         await asyncio.to_thread(self.lease.stop)
         left = bool(self.seat.ledger_id) and await self.within_reason(self.transact(recovery.leave))
-        await self.session.wakes_sent()
+        await self.session.peers.flush()
         await self.ledger.close(self.session.tuning.timeout)
         self.lease.unlock(keep_file=not left)
 
@@ -136,7 +136,7 @@ class Participant:
         tx.callbacks.clear()  # They point back at it, and would keep its messages in memory.
         if tx.touched:
             self.session.wakeups.fire(tx.touched)
-            self.session.wake(tx.peers, tx.touched)
+            self.session.peers.wake(tx.peers, tx.touched)
         if tx.glimpses:
             self.session.wakeups.leave(tx.glimpses)
 
@@ -165,7 +165,7 @@ class Participant:
 
     async def _keep_up(self) -> None:
         def upkeep(tx: Tx) -> bool:
-            return caller.call_time_on_all(tx) | tx.store.prune(tx.now)
+            return caller.send_some_again(tx) | caller.call_time_on_all(tx) | tx.store.prune(tx.now)
 
         while True:
             began = time.monotonic()

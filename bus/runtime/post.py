@@ -89,8 +89,7 @@ class Post:
         try:
             message = decode(parcel.body, *limits, reply_to=parcel.reply_to, topic=topic)
             if self._seals:
-                message = self._seals.checked(parcel, message, agent)
-                self._seals.check_queue(parcel, queue)
+                message = self._seals.checked(parcel, message, agent, queue)
         except InvalidMessage as error:
             self.discard(delivery, agent, error.code, error.message)
             return None

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from bus.errors import BusError, InvalidMessage
 from bus.wire import codec
-from bus.wire.failures import describe, revive
+from bus.wire.failures import describe, is_ours, revive
 from bus.wire.task import Failure
 
 Function = Callable[..., Any]
@@ -37,9 +37,12 @@ def record_value(function: Function, value: object, arguments: str) -> bytes:
 
 
 def record_failure(error: Exception, arguments: str, agent: str, task_id: str) -> bytes:
-    failures = [failure.model_dump() for failure in describe(error, agent, task_id)]
+    failures = describe(error, agent, task_id)
     record: dict[str, object] = {"arguments": arguments, "errors": failures}
-    if not isinstance(error, BusError):
+    if isinstance(error, BusError):
+        if not is_ours(type(error)):
+            record["class"] = _nearest_revivable(type(error), failures)
+    else:
         with contextlib.suppress(InvalidMessage):
             cls = type(error)
             recipe = codec.plain([cls.__module__, cls.__qualname__, _arguments_of(error)])
@@ -63,8 +66,10 @@ def replay(function: Function, body: bytes, original: Exception | None = None) -
         return adapter.validate_json(record["typed"]) if adapter else orjson.loads(record["typed"])
     if "raise" in record and (error := original or _rebuild(*record["raise"])):
         raise error
-    failure = revive([Failure.model_validate(failure) for failure in record["errors"]])
-    if isinstance(original, BusError):
+    top = _loaded_class(*record["class"]) if "class" in record else None
+    failures = [Failure.model_validate(failure) for failure in record["errors"]]
+    failure = revive(failures, top if top and issubclass(top, BusError) else None)
+    if original and is_ours(type(original)):
         raise original
     if original:  # Its traceback helps whoever reads the log.
         failure.__context__, failure.__suppress_context__ = original, False
@@ -109,11 +114,28 @@ def _arguments_of(error: Exception) -> object:
     return error.args
 
 
+def _nearest_revivable(cls: type[BusError], failures: tuple[Failure, ...]) -> tuple[str, str]:
+    """An application's own class, or the closest base that takes a BusError's arguments."""
+    for base in cls.__mro__:
+        name = base.__module__, base.__qualname__
+        if issubclass(base, BusError) and _loaded_class(*name) is base:
+            with contextlib.suppress(Exception):
+                if revive(failures, base).message == failures[0].message:
+                    return name
+    return BusError.__module__, BusError.__qualname__
+
+
 def _rebuild(module: str, name: str, arguments: list[Any]) -> Exception | None:
+    with contextlib.suppress(Exception):
+        if cls := _loaded_class(module, name):
+            return cls(*arguments)
+    return None
+
+
+def _loaded_class(module: str, name: str) -> type[Exception] | None:
     """Only an exception class, and only from a module that is loaded already."""
     with contextlib.suppress(Exception):
         cls: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
-        if issubclass(cls, Exception):
-            error: Exception = cls(*arguments)
-            return error
+        if isinstance(cls, type) and issubclass(cls, Exception):
+            return cls
     return None

@@ -215,7 +215,7 @@ class Runner:
                 )
             if threads.is_cancellation(error):
                 # If the whole loop is being cancelled, the ledger is too, and never stores this.
-                log.warning("the handler of task %s was cancelled, and not by the bus", task.id)
+                log.warning("the handler of task %s was canceled, and not by the bus", task.id)
                 return Ending(State.FAILED, errors=as_failed(error, *place))
             if _shares_deadline(error, attempt):
                 return deadline_passed(*place)

@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 from bus.background import Background
 from bus.checks import Checker
 from bus.errors import InvalidMessage, SetupError, Unreachable
 from bus.ledger.committer import Committer
 from bus.runtime.directory import Directory
+from bus.runtime.peers import Peers
 from bus.runtime.places import Suspects
 from bus.runtime.post import Post
+from bus.runtime.replies import Replies
 from bus.runtime.wakeups import Wakeups
 from bus.settings import Settings
 from bus.transactions.figures import Figures
@@ -23,20 +25,17 @@ from bus.transactions.tx import EVERYTHING, Tx
 from bus.transport import transport_for
 from bus.transport.base import Consumer, Delivery, Subscription
 from bus.trust.seals import Seals
-from bus.wire.envelope import AgentMessage, MessageType, compose, decode
-from bus.wire.names import folded
+from bus.wire.envelope import AgentMessage, MessageType, decode
 from bus.wire.notes import Receipt, Wake
-from bus.wire.parcels import Parcel, parcel_for
-from bus.wire.topology import Topology, to_queue
+from bus.wire.parcels import Parcel
+from bus.wire.topology import Topology
 
 if TYPE_CHECKING:
     from bus.runtime.participant import Participant
     from bus.trust.folder import Trust
 
 log = logging.getLogger("bus")
-MAX_REQUESTS = 100_000
 _PREFETCH = 256
-_MAX_SUBJECTS = 10_000
 
 
 class Session:
@@ -65,9 +64,8 @@ class Session:
         )
         self.participants: list[Participant] = []  # Those that have opened their ledgers.
         self.closed = False
-        self._replies: dict[UUID, asyncio.Future[AgentMessage]] = {}
-        self._asked: dict[UUID, tuple[str, set[str]]] = {}  # By whom, and of whom.
-        self._wakes: dict[str, set[str]] = {}
+        self.replies = Replies()
+        self.peers = Peers(self.transport, self.topology, self.process, self.background)
         self._consumer: Consumer | None = None
 
     def _logged_in_as(self) -> str | None:
@@ -89,9 +87,7 @@ class Session:
 
     async def close(self) -> None:
         self.closed = True
-        for reply in self._replies.values():
-            if not reply.done():
-                reply.set_exception(closed_error())
+        self.replies.fail_all(closed_error())
         self.wakeups.fire([EVERYTHING])
         await self.directory.close()
         await self.checker.close()
@@ -118,23 +114,6 @@ class Session:
                 async with asyncio.timeout(1):
                     await self.transport.delete(queue)
 
-    @contextlib.contextmanager
-    def expecting(self, message_id: UUID) -> Iterator[asyncio.Future[AgentMessage]]:
-        if len(self._replies) >= MAX_REQUESTS:
-            raise Unreachable(f"{MAX_REQUESTS:,} requests await a reply already", code="queue_full")
-        reply = self._replies[message_id] = asyncio.get_running_loop().create_future()
-        try:
-            yield reply
-        finally:
-            del self._replies[message_id]
-            self._asked.pop(message_id, None)
-
-    def note_asked(self, message: AgentMessage, agent: str) -> None:
-        """Under a manifest, a reply to this message then counts only from that agent."""
-        if self.seals and message.id in self._replies:
-            asker = folded(message.sender.agent_id)
-            self._asked.setdefault(message.id, (asker, set()))[1].add(agent)
-
     def may_call(self, caller: str, agent: str) -> bool:
         return self.trust is None or self.trust.manifest.may_call(caller, agent)
 
@@ -142,31 +121,6 @@ class Session:
         """Raises SetupError at once, for what would otherwise fail at the first message."""
         if self.trust:
             self.trust.sign(name, b"")
-
-    def wake(self, peers: Iterable[str], subjects: set[str]) -> None:
-        """Signal the other processes on a ledger. Whatever piles up meanwhile goes as one."""
-        for peer in peers:
-            if peer not in self._wakes:
-                self._wakes[peer] = set()
-                self.background.spawn(self._send_wake(peer))
-            pending = self._wakes[peer]
-            pending |= subjects
-            if len(pending) > _MAX_SUBJECTS:
-                self._wakes[peer] = {EVERYTHING}
-
-    async def wakes_sent(self) -> None:
-        give_up = time.monotonic() + 1
-        while self._wakes and self.transport.connected_since and time.monotonic() < give_up:
-            await asyncio.sleep(0.005)
-
-    async def _send_wake(self, peer: str) -> None:
-        await self.transport.connected()
-        subjects = self._wakes.pop(peer)
-        note = Wake(subjects=None if EVERYTHING in subjects else tuple(subjects))
-        message = compose(MessageType.ACK, self.process, [], note=note, mode="FireAndForget")
-        address = to_queue(self.topology.process_queue(peer).name)
-        # If it is lost with the link, the reconnection wakes everything instead.
-        await self.transport.publish(parcel_for(message, message.to_json(), address))
 
     def _receive(self, delivery: Delivery) -> None:
         parcel = delivery.parcel
@@ -182,14 +136,12 @@ class Session:
         if isinstance(message.bus, Wake):
             self.wakeups.fire(message.bus.subjects or [EVERYTHING])
         elif message.msg_type is MessageType.RESPONSE or isinstance(message.bus, Receipt):
-            reply = self._replies.get(message.correlation_id or message.id)
-            if reply and not reply.done():
-                reply.set_result(message)
+            self.replies.deliver(message)
 
     def _checked_reply(self, seals: Seals, parcel: Parcel, reply: AgentMessage) -> AgentMessage:
-        reply = seals.checked(parcel, reply, None)
-        if asked := self._asked.get(reply.correlation_id or reply.id):
-            seals.check_reply(reply, *asked)
+        reply = seals.checked(parcel, reply, None, self.queue.name)
+        if (asked := self.replies.answered_by(reply)) and asked.agents:
+            seals.check_reply(reply, asked.by, asked.agents)
         return reply
 
     async def _watch_trust(self, trust: "Trust") -> None:

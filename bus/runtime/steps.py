@@ -18,6 +18,7 @@ from bus.transactions import attempts
 from bus.transactions.retries import KEPT
 from bus.transactions.tx import Tx
 from bus.wire.codec import check_limits, clip, digest
+from bus.wire.events import MAX_TEXT
 from bus.wire.failures import revive
 from bus.wire.task import Failure
 
@@ -97,7 +98,8 @@ async def _run_and_record(
 
     def record(tx: Tx, row: TaskRow) -> None:
         attempts.record_step(tx, row, step.memo, body)
-        event("step", type(error).__name__ if error else None)(tx, row)
+        code = error.code if isinstance(error, BusError) else error and type(error).__name__
+        event("step", clip(code, MAX_TEXT) if code else None)(tx, row)
 
     slow = attempt.loop.call_later(SLOW, lambda: unwatched(attempt.submit(event("step-running"))))
     try:

@@ -23,7 +23,7 @@ from bus.runtime.conversation import EarlierTask
 from bus.runtime.crossing import delegate_among
 from bus.runtime.delegation import delegate_child
 from bus.runtime.handle import Handle
-from bus.runtime.orders import AnyOptions, ChildOptions, Order, When, moment, order_of
+from bus.runtime.orders import AnyOptions, ChildOptions, Order, When, moment, options_of, order_of
 from bus.runtime.retry import ONCE, Retry
 from bus.runtime.shared import Shared
 from bus.runtime.steps import Call, run_step
@@ -44,13 +44,12 @@ from bus.wire.envelope import (
 from bus.wire.names import checked_topic
 from bus.wire.parcels import parcel_for
 from bus.wire.payloads import ExecutionContext, Expectations
-from bus.wire.task import Assignment, Budget, Button, ModelRoute, Origin
+from bus.wire.task import MOST_TOKENS, Assignment, Budget, Button, ModelRoute, Origin
 from bus.wire.topology import Address
 
 T = TypeVar("T")
 MAX_PROGRESS = 65_536
 _MAX_UNSTORED = 100_000
-_MOST_TOKENS = 10**12
 
 
 class Task:
@@ -228,14 +227,8 @@ class Task:
         if current_step.get():
             raise InvalidMessage("forward ends the task, so it cannot be inside a step")
         order = order_of(target, self.text if text is None else text, options, ChildOptions)
-        same = AnyOptions(
-            data=self.data,
-            artifacts=self.artifacts,
-            expectations=self.expectations,
-            route=self.route,
-            environment=self.environment,
-            conversation=str(ids.derive("forwarded", self.caller, self.conversation)),
-        )
+        talk = str(ids.derive("forwarded", self.caller, self.conversation))
+        same = options_of(self._attempt.work) | AnyOptions(context=None, conversation=talk)
         theirs = "expectations" not in options
         order = replace(order, options=same | order.options, checked_above=theirs)
         watch, relay = await delegate_child(self._attempt, order), Background()
@@ -327,11 +320,7 @@ class Task:
 
     def report_usage(self, tokens: int) -> Awaitable[None]:
         """Add tokens just spent. Works from any thread; awaiting it is optional."""
-        if (
-            isinstance(tokens, bool)
-            or not isinstance(tokens, int)
-            or not 0 <= tokens < _MOST_TOKENS
-        ):
+        if isinstance(tokens, bool) or not isinstance(tokens, int) or not 0 <= tokens < MOST_TOKENS:
             raise InvalidMessage("report_usage takes a whole number of tokens, zero or more")
         in_step = 0
         if step := current_step.get():

@@ -103,7 +103,8 @@ def send_again(tx: Tx, row: CallRow, ticket: str | None = None) -> bool:
         if row.admitted:
             if (unbound := _without_ended_predecessor(tx, message)) is not message:
                 message, body = unbound, unbound.to_json()
-            signals = map(stored, tx.store.memos(row.id).values())
+            memos = tx.store.memos(row.id).items()
+            signals = (stored(memo) for name, memo in memos if name.startswith(("steer:", "hold:")))
             for signal in sorted(signals, key=lambda signal: signal.timestamp):
                 # Ahead of the request in its own queue, so that a paused task does not start.
                 tx.post(signal, tx.seat.topology.address(row.agent, "tasks"))
@@ -114,16 +115,24 @@ def send_again(tx: Tx, row: CallRow, ticket: str | None = None) -> bool:
 
 
 def send_all_again(tx: Tx) -> None:
-    for row in tx.store.open_calls():
-        send_again(tx, row)
+    tx.store.make_all_due_again()
+    send_some_again(tx)
 
 
 def follow_takeover(tx: Tx, agent: str, epoch: int) -> None:
-    for row in tx.store.calls_before_epoch(agent, epoch):
-        tx.store.update(row, epoch=epoch, answered="[]")
-        send_again(tx, row)
-    for row in tx.store.unadmitted_calls():  # That agent may be their keeper.
-        send_again(tx, row)
+    tx.store.raise_epoch(agent, epoch)
+    send_some_again(tx)
+
+
+def send_some_again(tx: Tx) -> bool:
+    """Returns whether more may be due, which the ledger's upkeep then sends."""
+    rows = tx.store.calls_due_again(_AT_ONCE)
+    for row in rows:
+        tx.store.update(row, resend=0)
+        # One that was sent before it may have ended it.
+        if (fresh := tx.store.get(CallRow, row.id)) and fresh.ended_at is None:
+            send_again(tx, fresh)
+    return len(rows) == _AT_ONCE
 
 
 def cancel(

@@ -80,7 +80,8 @@ def refresh(tx: Tx, row: TaskRow) -> bool:
         return False
     tx.store.update(row, paused=why)
     reports.restate(tx, row)
-    tx.event("resumed" if why is None else "paused", row, seq=row.seq, text=why)
+    source = next((hold.source for hold in switches if hold.why is not None), None)
+    tx.event("resumed" if why is None else "paused", row, seq=row.seq, text=why, code=source)
     tx.touch(row.ref)
     if was_paused != (why is not None):
         for child in tx.store.children(row.ref):

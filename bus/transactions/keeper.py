@@ -181,7 +181,9 @@ def _kept_until(tx: Tx, root: Hop, until: float) -> float:
 
 def _open_beneath(tx: Tx, root: str, scope: UUID) -> list[MemberRow]:
     task = str(scope)
-    return [m for m in tx.store.open_members(root) if task in m.chain and m.id != task]
+    # The text is a quick first sieve: a chain also names the task that one follows.
+    named = (m for m in tx.store.open_members(root) if task in m.chain)
+    return [m for m in named if any(hop.task == scope for hop in _chain_of(m)[:-1])]
 
 
 def _path(chain: Chain) -> list[tuple[UUID, str]]:

@@ -51,7 +51,7 @@ def ask(tx: Tx, row: TaskRow, prompt: Prompt, asked: str, timeout: float | None)
             tx.store.set_memo(row.ref, memo_name(prompt.id), orjson.dumps(question))
             reports.show_prompts(tx, row, [*own, prompt])
             buttons = [button.model_dump() for button in prompt.buttons]
-            tx.event("question", row, prompt=prompt.id, text=prompt.question, buttons=buttons)
+            tx.event("prompt", row, prompt=prompt.id, text=prompt.question, buttons=buttons)
     return question
 
 

@@ -11,6 +11,7 @@ from bus.ledger.rows import TaskRow
 from bus.rules import ids
 from bus.rules.admission import tightest
 from bus.rules.work import Work, work_of
+from bus.settings import LONGEST
 from bus.transactions import conversations, reports, sharing
 from bus.transactions.tx import Tx
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored, via
@@ -106,7 +107,7 @@ def _reopen(tx: Tx, row: TaskRow, sender: str, *, missed: bool) -> UUID:
     allowed = (work.deadline or 0) - old.timestamp.timestamp()
     allowed = allowed if allowed > 0 else tx.seat.tuning.deadline
     fresh = {
-        "deadline": datetime.fromtimestamp(tx.now + min(allowed, 3650 * 86_400), UTC),
+        "deadline": datetime.fromtimestamp(tx.now + min(allowed, LONGEST), UTC),
         "chain": (Hop(task=new_id, agent=tx.seat.name, budget=tightest(work.chain)),),
         "retry_of": work.id,
         "conversation": row.conversation or row.id,

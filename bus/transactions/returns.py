@@ -19,9 +19,8 @@ from bus.wire.results import (
     result_message,
     stopped,
 )
-from bus.wire.task import Failure, State
+from bus.wire.task import MOST_TOKENS, Failure, State
 
-_MOST_TOKENS = 10**12  # A foreign agent's count must not overflow a sum.
 _SHOWN_BYTES = 16_384
 
 
@@ -117,7 +116,7 @@ def _note_ending(tx: Tx, row: CallRow, ending: Ending) -> None:
         text=error and error.message,
         code=error and clip(error.code, MAX_TEXT),
         by=clip(str(by), MAX_TEXT) if error and (by := (error.details or {}).get("by")) else None,
-        tokens=min(tokens, _MOST_TOKENS) if tokens else None,
+        tokens=min(tokens, MOST_TOKENS) if tokens else None,
     )
 
 
@@ -148,7 +147,7 @@ def _needs_check(row: CallRow, message: AgentMessage, ending: Ending) -> bool:
 
 def _settle(tx: Tx, row: CallRow, tokens: int, prompts: str) -> None:
     """Take a call's new token count and questions, and pass what changed to its parent."""
-    spent = max(0, min(tokens, _MOST_TOKENS) - row.tokens)
+    spent = max(0, min(tokens, MOST_TOKENS) - row.tokens)
     asks_otherwise = prompts != row.prompts
     if not (spent or asks_otherwise):
         return

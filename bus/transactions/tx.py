@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -25,6 +26,8 @@ from bus.wire.topology import Address, Topology, to_queue
 
 EVERYTHING = "*"
 _GLIMPSE_LASTS = 0.5
+_LABEL = ("message_id", "correlation_id", "reply_to", "type", "expires_at", "persistent", "headers")
+_label_of = attrgetter(*_LABEL)
 
 
 class Glimpse(NamedTuple):
@@ -193,21 +196,14 @@ class Tx:
 
 
 def outbox_row(ticket: str, owner: str, now: float, parcel: Parcel) -> OutboxRow:
-    label = (
-        *parcel.address,
-        parcel.message_id,
-        parcel.correlation_id,
-        parcel.reply_to,
-        parcel.type,
-        parcel.expires_at,
-        parcel.persistent,
-        parcel.headers,
-    )
+    label = dict(zip(_LABEL, _label_of(parcel), strict=True))
+    label["exchange"], label["key"] = parcel.address
     return OutboxRow(
         id=ticket, owner=owner, made_at=now, label=orjson.dumps(label), body=parcel.body
     )
 
 
 def parcel_in(row: OutboxRow) -> Parcel:
-    exchange, key, *properties = orjson.loads(row.label)
-    return Parcel(Address(exchange, key), bytes(row.body), *properties)
+    label = orjson.loads(row.label)
+    properties = {name: label[name] for name in _LABEL if name in label}
+    return Parcel(Address(label["exchange"], label["key"]), bytes(row.body), **properties)

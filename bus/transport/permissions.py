@@ -13,7 +13,7 @@ from uuid import uuid4
 import aiormq
 
 from bus.errors import SetupError
-from bus.wire.topology import Topology
+from bus.wire.topology import LANES, Topology
 
 Probe = Callable[[aiormq.Channel], Awaitable[object]]
 _REFUSED = re.compile(r"(configure|write|read) access to (?:exchange|queue) '([^']*)'")
@@ -23,7 +23,7 @@ async def denied(
     topology: Topology, member: str | None, run: Callable[[Probe], Awaitable[object]]
 ) -> tuple[str, ...]:
     nobody = uuid4().hex
-    queues = [f"{topology.prefix}.{kind}.{member or nobody}" for kind in ("inbox", "tasks", "mail")]
+    queues = [f"{topology.prefix}.{kind}.{member or nobody}" for kind in LANES]
     queues.append(f"{topology.prefix}.mailbox.{member or nobody}.{nobody}")
     own = topology.process_queue(f"{member or nobody}.{nobody}").name
     written = [*queues, topology.agents, topology.topics, topology.expired, "amq.default"]

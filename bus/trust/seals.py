@@ -16,13 +16,12 @@ from bus.wire.names import folded
 from bus.wire.parcels import HANDOVER_HEADER, SIGNATURE_HEADER, Parcel, topic_of
 from bus.wire.payloads import ExecutionResult
 from bus.wire.task import Name
-from bus.wire.topology import REPLAY_HEADER, Address, Topology
+from bus.wire.topology import LANES, REPLAY_HEADER, Address, Topology
 
 if TYPE_CHECKING:
     from bus.trust.folder import Trust
     from bus.trust.manifest import Manifest
 
-_LANES = ("inbox", "tasks", "mail")
 _MOST_HANDOVERS = 16
 _HANDOVERS = TypeAdapter(list[tuple[Name, Name, str]], config={"defer_build": True})
 
@@ -99,12 +98,21 @@ class Seals:
             raise Untrusted(why, code="manifest_expired")
         return claim.by
 
-    def checked(self, parcel: Parcel, message: AgentMessage, receiver: str | None) -> AgentMessage:
-        """The message, with a sender that can be relied on. Raises Untrusted."""
+    def checked(
+        self, parcel: Parcel, message: AgentMessage, receiver: str | None, queue: str | None = None
+    ) -> AgentMessage:
+        """The message, with a sender that can be relied on. Raises Untrusted.
+
+        `queue` is the receiver's own, when the parcel is a live delivery.
+        """
         signer, sender = self.signer_of(parcel), folded(message.sender.agent_id)
         recipient = self.recipient(parcel)
         if recipient.startswith("agent:") and recipient != f"agent:{receiver}":
             raise Untrusted(f"it was signed for {recipient}", code="misaddressed")
+        # RabbitMQ's CC header copies a message to other queues, with its routing key unchanged.
+        to_a_queue = not recipient.startswith(("agent:", "topic:"))
+        if to_a_queue and queue is not None and recipient != f"queue:{queue}":
+            raise Untrusted(f"it was signed for {recipient[:300]}", code="misaddressed")
         handover = parcel.headers.get(HANDOVER_HEADER)
         came, handover = via(message), handover if isinstance(handover, str) else None
         route = Via(came.reply_to, came.topic, came.queue, signer, handover, came.source)
@@ -122,12 +130,6 @@ class Seals:
                 raise _unknown(sender)
         return routed(message, route)
 
-    def check_queue(self, parcel: Parcel, own: str) -> None:
-        """RabbitMQ's CC header copies a message to other queues, with its routing key unchanged."""
-        recipient = self.recipient(parcel)
-        if not recipient.startswith(("agent:", "topic:")) and recipient != f"queue:{own}":
-            raise Untrusted(f"it was signed for {recipient[:300]}", code="misaddressed")
-
     def recipient(self, parcel: Parcel) -> str:
         """An agent's three queues count as one, since any message works on any of them."""
         topology, (exchange, key) = self._topology, parcel.address
@@ -136,7 +138,7 @@ class Seals:
         if exchange == topology.agents:
             return f"agent:{key.partition('.')[0]}"
         lane, _, agent = key.removeprefix(f"{topology.prefix}.").partition(".")
-        if exchange == "" and lane in _LANES and key.startswith(f"{topology.prefix}."):
+        if exchange == "" and lane in LANES and key.startswith(f"{topology.prefix}."):
             return f"agent:{agent}"
         return f"queue:{key}" if exchange == "" else f"exchange:{exchange}"
 

@@ -1,11 +1,18 @@
 """What the directory stream carries."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
-from pydantic import Field, PrivateAttr, TypeAdapter
+from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter
 
 from bus.wire.fields import Count, Model, Timestamp, optional
 from bus.wire.task import Name
+
+Standing = Literal["serving", "full", "paused", "standby", "left", "retired"]
+
+
+def _known_standing(status: object) -> object:
+    """A later release's status must not make a live agent look silent, and so be taken over."""
+    return "full" if isinstance(status, str) and status not in get_args(Standing) else status
 
 
 class Card(Model):
@@ -17,7 +24,7 @@ class Card(Model):
     process: str = ""
     at: Timestamp
     heartbeat: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 5.0
-    status: Literal["serving", "full", "paused", "standby", "left", "retired"] = "serving"
+    status: Annotated[Standing, BeforeValidator(_known_standing)] = "serving"
     description: str = ""
     roles: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()

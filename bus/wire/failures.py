@@ -17,6 +17,10 @@ _OURS = {
 }
 
 
+def is_ours(cls: type[BaseException]) -> bool:
+    return _OURS.get(cls.__name__) is cls
+
+
 def describe(
     error: BaseException, agent: str | None = None, task_id: UUID | str | None = None
 ) -> tuple[Failure, ...]:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, StrictBool, field_validator
 
 from bus.wire.fields import Count, Model, Timestamp, optional
 
+MOST_TOKENS = 10**12  # In one count, so that no sum can overflow.
 Positive = Annotated[Count, Field(ge=1)]
 Name = Annotated[str, Field(pattern=r"^[a-z0-9_-]{1,64}$")]
 Label = Annotated[str, Field(max_length=1000)]

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from bus.wire.names import is_name
 
 Lane = Literal["inbox", "tasks", "mail"]
+LANES: tuple[Lane, ...] = ("inbox", "tasks", "mail")
 Arguments = Mapping[str, str | int]
 
 MODE_HEADER = "bus-mode"
