@@ -1,0 +1,116 @@
+BEGIN TRANSACTION;
+CREATE TABLE bus_bodies (
+        record TEXT NOT NULL, kind TEXT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, kind)
+    );
+CREATE TABLE bus_calls (
+        id TEXT PRIMARY KEY, caller TEXT NOT NULL,
+        parent TEXT, parent_elsewhere TEXT, step TEXT,
+        agent TEXT NOT NULL, epoch BIGINT NOT NULL, resend INTEGER NOT NULL, fingerprint TEXT,
+        detached INTEGER NOT NULL, admitted INTEGER NOT NULL, counted INTEGER NOT NULL,
+        writes INTEGER NOT NULL, expects INTEGER NOT NULL, unchecked INTEGER NOT NULL,
+        conversation TEXT, turn BIGINT NOT NULL, follows TEXT,
+        paused TEXT, owned INTEGER NOT NULL,
+        asked BIGINT NOT NULL, ruling_due INTEGER NOT NULL, ruled_at BIGINT NOT NULL,
+        hide_text INTEGER NOT NULL, requester TEXT, origin TEXT NOT NULL,
+        state TEXT NOT NULL, seq BIGINT NOT NULL, prompts TEXT NOT NULL, answered TEXT NOT NULL,
+        tokens BIGINT NOT NULL, deadline DOUBLE PRECISION NOT NULL,
+        canceled_at DOUBLE PRECISION, canceled_by TEXT, cancel_reason TEXT,
+        skipped INTEGER NOT NULL,
+        overdue INTEGER NOT NULL, given_up INTEGER NOT NULL,
+        ended_at DOUBLE PRECISION, collected INTEGER NOT NULL, collector TEXT,
+        expires_at DOUBLE PRECISION NOT NULL
+    );
+CREATE TABLE bus_holds (
+        record TEXT NOT NULL, source TEXT NOT NULL, why TEXT,
+        stamp BIGINT NOT NULL, answers BIGINT NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (record, source)
+    );
+CREATE TABLE bus_inputs (
+        record TEXT NOT NULL, id TEXT NOT NULL, number INTEGER NOT NULL, taken INTEGER NOT NULL,
+        expires_at DOUBLE PRECISION NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, id)
+    );
+CREATE TABLE bus_members (
+        root TEXT NOT NULL, id TEXT NOT NULL, parent TEXT,
+        chain TEXT NOT NULL, state TEXT NOT NULL, tokens BIGINT NOT NULL,
+        asked_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (root, id)
+    );
+CREATE TABLE bus_memos (
+        record TEXT NOT NULL, name TEXT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, name)
+    );
+CREATE TABLE bus_meta (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "bus_meta" VALUES('id','1cfa48828c904f5faf9b7f7797fbef4a');
+INSERT INTO "bus_meta" VALUES('version','1');
+INSERT INTO "bus_meta" VALUES('oldest','1');
+INSERT INTO "bus_meta" VALUES('epoch','1');
+INSERT INTO "bus_meta" VALUES('topics','["book.*"]');
+CREATE TABLE bus_notices (
+        record TEXT NOT NULL, kind TEXT NOT NULL, value TEXT NOT NULL,
+        expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (record, kind, value)
+    );
+CREATE TABLE bus_outbox (
+        id TEXT PRIMARY KEY, owner TEXT, due DOUBLE PRECISION NOT NULL,
+        made_at DOUBLE PRECISION NOT NULL, label BYTEA NOT NULL, body BYTEA NOT NULL
+    );
+CREATE TABLE bus_processes (
+        id TEXT PRIMARY KEY, beat BIGINT NOT NULL, lease DOUBLE PRECISION NOT NULL, lock TEXT
+    );
+CREATE TABLE bus_receipts (
+        id TEXT PRIMARY KEY, owner TEXT, crashes INTEGER NOT NULL, done INTEGER NOT NULL,
+        reply BYTEA, expires_at DOUBLE PRECISION NOT NULL
+    );
+CREATE TABLE bus_scopes (
+        root TEXT NOT NULL, id TEXT NOT NULL,
+        turns BIGINT NOT NULL, open_tasks BIGINT NOT NULL, tokens BIGINT NOT NULL,
+        expires_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (root, id)
+    );
+CREATE TABLE bus_shared (
+        root TEXT NOT NULL, name TEXT NOT NULL,
+        expires_at DOUBLE PRECISION NOT NULL, value BYTEA NOT NULL, PRIMARY KEY (root, name)
+    );
+CREATE TABLE bus_tasks (
+        id TEXT NOT NULL, sender TEXT NOT NULL, caller TEXT NOT NULL, reply_to TEXT,
+        bare INTEGER NOT NULL, fingerprint TEXT,
+        state TEXT NOT NULL, seq BIGINT NOT NULL, prompts TEXT NOT NULL,
+        conversation TEXT, turn BIGINT NOT NULL, expects INTEGER NOT NULL,
+        paused TEXT, asks BIGINT NOT NULL,
+        owner TEXT, attempt INTEGER NOT NULL, running INTEGER NOT NULL,
+        crashes INTEGER NOT NULL, company INTEGER,
+        step_tokens BIGINT NOT NULL, loose_tokens BIGINT NOT NULL, child_tokens BIGINT NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL, deadline DOUBLE PRECISION NOT NULL,
+        ended_at DOUBLE PRECISION, expires_at DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (id, sender)
+    );
+CREATE TABLE bus_updates (
+        record TEXT NOT NULL, seq BIGINT NOT NULL, body BYTEA NOT NULL, PRIMARY KEY (record, seq)
+    );
+CREATE TABLE bus_values (
+        name TEXT PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL, value BYTEA NOT NULL
+    );
+CREATE INDEX bus_tasks_open ON bus_tasks (owner, created_at) WHERE ended_at IS NULL;
+CREATE INDEX bus_tasks_talk ON bus_tasks (conversation, sender, ended_at)
+        WHERE conversation IS NOT NULL;
+CREATE INDEX bus_tasks_expiry ON bus_tasks (expires_at);
+CREATE INDEX bus_calls_parent ON bus_calls (parent) WHERE parent IS NOT NULL;
+CREATE INDEX bus_calls_asking ON bus_calls (parent, id) WHERE prompts <> '[]';
+CREATE INDEX bus_calls_open ON bus_calls (agent, epoch) WHERE ended_at IS NULL;
+CREATE INDEX bus_calls_resend ON bus_calls (deadline) WHERE resend = 1;
+CREATE INDEX bus_calls_due ON bus_calls (deadline) WHERE ended_at IS NULL AND overdue = 0;
+CREATE INDEX bus_calls_late ON bus_calls (ended_at)
+        WHERE collected = 0 AND ended_at IS NOT NULL;
+CREATE INDEX bus_calls_talk ON bus_calls (conversation, turn) WHERE conversation IS NOT NULL;
+CREATE INDEX bus_calls_rulings ON bus_calls (ruled_at) WHERE ruling_due = 1;
+CREATE INDEX bus_calls_expiry ON bus_calls (expires_at);
+CREATE INDEX bus_notices_expiry ON bus_notices (expires_at);
+CREATE INDEX bus_receipts_owner ON bus_receipts (owner) WHERE owner IS NOT NULL;
+CREATE INDEX bus_receipts_expiry ON bus_receipts (expires_at);
+CREATE INDEX bus_outbox_due ON bus_outbox (owner, due, id);
+CREATE INDEX bus_members_state ON bus_members (root, state, parent, asked_at);
+CREATE INDEX bus_members_expiry ON bus_members (expires_at);
+CREATE INDEX bus_scopes_expiry ON bus_scopes (expires_at);
+CREATE INDEX bus_holds_expiry ON bus_holds (expires_at);
+CREATE INDEX bus_inputs_expiry ON bus_inputs (expires_at);
+CREATE INDEX bus_shared_expiry ON bus_shared (expires_at);
+CREATE INDEX bus_values_expiry ON bus_values (expires_at)
+    ;
+COMMIT;

@@ -1,0 +1,81 @@
+"""What each release stored opens today, and its half-done work ends with nothing done twice."""
+
+import json
+import shutil
+
+import psycopg
+import pytest
+import time_machine
+
+from bus import connect
+from bus.ops.reading import Reader
+from samples import QUICK, RELEASED, clear, program_of, read_ledger, restore_broker
+from support import amqp, dead_letters, eventually
+
+
+def restore_sqlite(sample, folder):
+    folder.mkdir()
+    for dump in sample.glob("*.sql"):
+        with read_ledger(dump, folder / f"{dump.stem}.sqlite3"):
+            pass
+    return folder
+
+
+def restore_postgres(sample, url):
+    """The tables are the same SQL in both databases."""
+    schemas = json.loads((sample / "broker.json").read_bytes())["postgres_schemas"]
+    with psycopg.connect(url) as postgres:
+        for name, schema in schemas.items():
+            postgres.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE; CREATE SCHEMA {schema}")
+            postgres.execute(f"SET search_path = {schema}")
+            with read_ledger(sample / f"{name}.sql") as dump:
+                parts = "SELECT type, name, sql FROM sqlite_master WHERE sql IS NOT NULL"
+                for kind, table, sql in dump.execute(parts).fetchall():
+                    postgres.execute(sql)
+                    for row in dump.execute(f"SELECT * FROM {table}") if kind == "table" else ():
+                        marks = ", ".join(["%s"] * len(row))
+                        postgres.execute(f"INSERT INTO {table} VALUES ({marks})", row)
+    return url
+
+
+def copy_of_trust(sample, folder):
+    if not (sample / "trust").exists():
+        return None
+    shutil.copytree(sample / "trust", folder)
+    for key in folder.rglob("*.key"):
+        key.chmod(0o600)  # Git does not keep this.
+    return folder
+
+
+@pytest.mark.parametrize("release", sorted(RELEASED.glob("*.*.*")), ids=lambda path: path.name)
+@pytest.mark.parametrize(("kind", "database"), [("plain", "postgresql"), ("signed", "sqlite")])
+async def test_work_that_a_release_left_is_finished(
+    release, kind, database, bus_url, tmp_path, request
+):
+    sample, program = release / kind, program_of(release)
+    settings = {
+        "url": bus_url,
+        "team": f"sample-{kind}",
+        "trust": copy_of_trust(sample, tmp_path / "trust"),
+        "tuning": QUICK,
+        "ledger": restore_sqlite(sample, tmp_path / "ledger")
+        if database == "sqlite"
+        else restore_postgres(sample, request.getfixturevalue("bus_postgres_url")),
+    }
+    async with amqp(bus_url) as channel:
+        layout = await restore_broker(channel, sample)
+        agents = [program.lead, program.writer, program.printer]
+        with time_machine.travel(layout["recorded_at"]):
+            async with connect(name="api", agents=agents, **settings) as bus:
+                book = await program.finish(bus)
+                (letter,) = await dead_letters(bus, at_least=1)
+                assert b"bounces" in letter.body
+
+                async def history():
+                    reader = await Reader.open(bus)
+                    await reader.read_back()
+                    return not (record := reader.history.tasks[book]).is_open and record
+
+                record = await eventually(history)
+                assert (record.text, record.finished_steps, record.attempt) == ("a book", 3, 2)
+        await clear(channel, layout)
