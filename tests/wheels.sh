@@ -1,0 +1,81 @@
+#!/usr/bin/env bash
+# Installs the last commit as a user would, outside the checkout, and runs the README's team on it.
+# Usage: BUS_URL=amqp://... tests/wheels.sh [PYTHON...]    Needs uv, and a broker to spare.
+set -euo pipefail
+: "${BUS_URL:?set it to a broker, such as with: export BUS_URL=\$(./dev bus broker up)}"
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+[ $# -gt 0 ] || set -- 3.11 3.13
+scratch=$(mktemp -d)
+agents=
+trap '[ -z "$agents" ] || kill "$agents"; rm -rf "$scratch"' EXIT
+cd "$scratch"
+export BUS_LEDGER=$scratch/ledger
+
+git clone --quiet "$checkout" source
+uv build --quiet source --out-dir dist
+wheel=$(echo "$scratch"/dist/*.whl)
+awk '/^# team.py/,/^```/' source/README.md | sed '$d' >team.py
+awk '/^# ask.py/,/^```/' source/README.md | sed '$d' >ask.py
+
+# As direct requirements, so that each can be taken at its lowest version.
+requirements() {
+    uv run --quiet --no-project --python "$python" python - "$@" <<'PYTHON'
+import sys, tomllib
+project = tomllib.load(open("source/pyproject.toml", "rb"))["project"]
+extras = [] if len(sys.argv) == 1 else project["optional-dependencies"].items()
+more = [one for name, some in extras if name != "dev" for one in some if project["name"] not in one]
+print(*project["dependencies"], *more, sep="\n")
+PYTHON
+}
+
+install() {
+    rm -rf venv
+    uv venv --quiet --python "$python" venv
+    uv pip install --quiet --compile-bytecode --python venv/bin/python "$@"
+}
+
+run_jobs() {
+    export BUS_TEAM=wheel-$$-$RANDOM
+    venv/bin/bus demo --json >demo.json 2>demo.log || { cat demo.log; return 1; }
+    venv/bin/bus run team.py 2>run.log &
+    agents=$!
+    until grep -q ready run.log; do
+        kill -0 "$agents" || { cat run.log; agents=; return 1; }
+        sleep 0.2
+    done
+    [ "$(venv/bin/bus ask lead queues --deadline 60)" = "Read a paper on queues." ]
+    [ "$(venv/bin/python ask.py)" = "Read a paper on queues." ]
+    kill "$agents" && wait "$agents"
+    agents=
+    echo "ok: $python, $1 ($(du -sm venv | cut -f1) MB)"
+}
+
+import_extras() {
+    venv/bin/python -c 'import bus.ledger.postgres, bus.trust.document, bus.testing.plugin
+import bus_agents.llm, bus_agents.mcp.server, bus_agents.a2a.server, bus_agents.a2a.remote
+import bus_agents.tools.for_langchain, bus_agents.tools.for_openai_agents'
+}
+
+for python in "$@"; do
+    install "$wheel"
+    ls venv/lib/*/site-packages/{bus,bus_agents}/py.typed >/dev/null
+    for command in mcp "a2a lead" "team init trust lead"; do
+        # shellcheck disable=SC2086
+        (venv/bin/bus $command </dev/null 2>&1 || true) | grep -qF 'amqp-agent-bus['
+    done
+    run_jobs "from the file"
+
+    requirements >base.txt
+    install --resolution lowest-direct --requirements base.txt "$wheel"
+    run_jobs "lowest versions"
+
+    extras=a2a,broker,cel,langchain,llm,mcp,openai-agents,otel,postgres,testing,trust
+    install "amqp-agent-bus[$extras] @ git+file://$scratch/source"
+    import_extras
+    run_jobs "from git, all extras"
+
+    requirements all >all.txt
+    install --resolution lowest-direct --requirements all.txt "$wheel"
+    import_extras
+    run_jobs "all extras, lowest versions"
+done
