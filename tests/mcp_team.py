@@ -80,5 +80,5 @@ async def call(client, tool, on_progress=None, **arguments):
 
 
 def words(output):
-    assert "answer" in output, output
-    return output["answer"]["words"]
+    assert "result" in output, output
+    return output["result"]["words"]

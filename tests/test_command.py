@@ -180,7 +180,7 @@ async def test_the_environment_holds_only_what_the_agent_allows(monkeypatch, tmp
     assert status.value == f"own,set,fast,,\n{tmp_path}\n"
     assert "not passed on: SET, SNEAK" in updates[0]
 
-    status, _ = await outcome(sh('echo "$BUS_URL"'), bus_env=True)
+    status, _ = await outcome(sh('echo "$BUS_URL"'), pass_env=["BUS_*"])
     assert status.value == "memory://\n"
 
     status, _ = await outcome(argv, environment={"MODE": "a\0"}, **options)

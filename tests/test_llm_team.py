@@ -66,7 +66,7 @@ async def test_any_other_route_is_refused_with_the_list(allow, listed):
         for fields in others:
             with pytest.raises(Refused, match=listed) as caught:
                 await bus.ask("model", "go", route=ModelRoute(**fields))
-            assert caught.value.code == "route"
+            assert caught.value.code == "route_not_allowed"
     assert server.requests == []
 
 

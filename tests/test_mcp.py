@@ -47,7 +47,7 @@ def impatient(monkeypatch):
 
 async def answer_of(client, task_id):
     async def read():
-        return (await call(client, "read_task", task_id=task_id, wait_seconds=30)).get("answer")
+        return (await call(client, "read_task", task_id=task_id, wait_seconds=30)).get("result")
 
     return (await eventually(read))["words"]
 
@@ -69,7 +69,7 @@ async def test_no_wait_outlasts_the_cap_and_the_task_runs_once(url, team, impati
         task_id = (await call(client, "delegate", **work))["task_id"]
         assert (await call(client, "delegate", **work))["task_id"] == task_id
         about = {"task_id": task_id, "wait_seconds": 3600}
-        assert "answer" not in await call(client, "read_task", **about)
+        assert "result" not in await call(client, "read_task", **about)
         more = {"message": "b", "mode": "follow_up", "idempotency_key": "k", **about}
         following = (await call(client, "message_agent", **more))["task_id"]
         assert (await call(client, "message_agent", **more))["task_id"] == following != task_id

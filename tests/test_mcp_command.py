@@ -97,7 +97,7 @@ async def test_a_broker_that_is_down_is_one_line(tmp_path):
         port = deaf.getsockname()[1]
         env = {"BUS_TUNING": "timeout=0.3", "BUS_LEDGER": str(tmp_path)}
         ran = await bus("mcp", "--url", f"amqp://me:secret@127.0.0.1:{port}/", env=env)
-    assert str(port) in ran.failed()
+    assert str(port) in ran.failed(75)
     assert "secret" not in ran.err
 
 

@@ -32,7 +32,7 @@ async def code_of(box, action, relay_id="r", **arguments):
 
 
 def answers(completed):
-    return [result["answer"]["words"] for result in completed["aggregated_results"]]
+    return [result["result"]["words"] for result in completed["aggregated_results"]]
 
 
 def test_its_parameters():
@@ -104,7 +104,7 @@ async def test_what_is_open_blocks_a_handoff_and_is_canceled_by_complete(box, te
     await do(box, "delegate", target_agent="slow", message="a")
     assert await code_of(box, "handoff", target_agent="echo") == "PREVIOUS_TASK_OPEN"
     (result,) = (await do(box, "complete"))["aggregated_results"]
-    assert (result["state"], "answer" in result) == ("canceled", False)
+    assert (result["state"], "result" in result) == ("canceled", False)
 
 
 async def test_a_failure_is_handed_on_and_reported_as_one(box):
@@ -112,7 +112,7 @@ async def test_a_failure_is_handed_on_and_reported_as_one(box):
     assert (await do(box, "handoff", target_agent="echo"))["previous_state"] == "failed"
     failed, told = (await do(box, "complete"))["aggregated_results"]
     assert "no disk" in failed["failure"]["words"]
-    assert re.search(r"\(failed\):\n.*no disk", told["answer"]["words"])
+    assert re.search(r"\(failed\):\n.*no disk", told["result"]["words"])
 
 
 async def test_concurrent_calls_lose_nothing_and_stop_at_the_bound(rabbitmq, any_ledger, team):

@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def client(tmp_path, spawn):
-    source = CliRunner().invoke(spool, ["--client"]).stdout
+    source = CliRunner().invoke(spool, ["--print-client"]).stdout
     ast.parse(source, feature_version=(3, 6))
     (tmp_path / "ask.py").write_text(source)
     return lambda *arguments: spawn("-I", "-S", tmp_path / "ask.py", *arguments)

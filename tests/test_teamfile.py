@@ -62,13 +62,13 @@ async def test_a_command_agents_keys_and_paths(memory, save, tmp_path, monkeypat
     (tmp_path / "work").mkdir()
     save('#!/bin/sh\necho "$1 $A $MY_TOKEN $B $BUS_URL"; pwd', name="tool").chmod(0o700)
     file = save("""
-        version = 1
+        format = 1
         [agents.Tool]
         command = ["./tool", "{text}"]
         cwd = "work"
         env = { A = "a", MY_TOKEN = { from_env = "HELD" } }
         caller_env = ["B"]
-        bus_env = true
+        pass_env = ["BUS_URL"]
         rerun = false
         max_output = 2000
         kill_after = 0.5
@@ -125,7 +125,8 @@ MISTAKES = [
     ('[agents.a]\ncommand = ["cat"]\ncwd = "~\\u0000"', "line 3: agents.a.cwd: .*no folder"),
     ('[agents.a]\nmodel = "test"\ninstructions_file = "/dev/zero"', "line 3: .*a regular file"),
     ("", "agents: there is none"),
-    ("version = 2\nnew = 1", "line 1: version: .*upgrade"),
+    ("format = 2\nnew = 1", "line 1: format: .*upgrade"),
+    ("version = 1", "line 1: version: .*did you mean format"),
     ('[agent.a]\ncommand = ["cat"]', "line 1: agent: .*did you mean agents"),
     ('[a]\ncommand = ["cat"]', r"line 1: a: .*\[agents.NAME\]"),
     ('command = ["cat"]', r"line 1: command: .*\[agents.NAME\]"),

@@ -52,7 +52,7 @@ async def test_an_answer_is_labelled_as_its_agents_words(box, target):
     result = await box.call("delegate", json.dumps({"agent": target, "message": "hi"}))
     output = result["output"]
     assert result["metadata"] == {"tool": "delegate", "task_id": output["task_id"], "agent": "echo"}
-    assert (output["answer"]["from_agent"], output["answer"]["words"]) == ("echo", "hi")
+    assert (output["result"]["from_agent"], output["result"]["words"]) == ("echo", "hi")
 
 
 @pytest.mark.parametrize("agent", ["echo", "broken"])
@@ -69,21 +69,21 @@ async def test_no_text_breaks_out_of_its_label(box, agent):
 async def test_a_long_answer_is_read_in_pages(box):
     text = "".join(map(str, range(12_000)))
     page = await works(box, "delegate", agent="echo", message=text)
-    read = page["answer"]["words"]
+    read = page["result"]["words"]
     while "more" in page:
         assert len(json.dumps(page)) < 21_000
         page = await works(box, "read_task", task_id=page["task_id"], offset=len(read))
-        read += page["answer"]["words"]
+        read += page["result"]["words"]
     assert read == text
 
 
 @pytest.mark.parametrize("how", [{"wait_seconds": 0.05}, {"background": True}])
 async def test_a_wait_that_runs_out_gives_a_receipt_and_cancels_nothing(box, team, how):
     receipt = await works(box, "delegate", agent="role:sloth", message="x", **how)
-    assert "answer" not in receipt
+    assert "result" not in receipt
     team.gate.set()
     read = await works(box, "read_task", task_id=receipt["task_id"], wait_seconds=30)
-    assert read["answer"]["words"] == "at last: x"
+    assert read["result"]["words"] == "at last: x"
 
 
 async def test_a_question_is_shown(box, bus):
@@ -91,7 +91,7 @@ async def test_a_question_is_shown(box, bus):
     (question,) = (await works(box, "read_task", task_id=receipt["task_id"]))["questions"]
     assert (question["from_agent"], question["words"]) == ("asker", "Which one?")
     handle = await bus.handle(receipt["task_id"])
-    await handle.answer(question["question_id"], question["choices"][1]["id"])
+    await handle.answer(question["question_id"], question["buttons"][1]["id"])
     assert await handle.result() == "b"
 
 
@@ -102,7 +102,7 @@ async def test_a_task_waits_through_its_childs_question(team):
     async with connect(agents=[agent_with("lead", lead), *team.agents]) as bus:
         handle = await bus.delegate("lead")
         await handle.answer((await handle.wait()).prompts[0].id, "b")
-        assert (await handle.result())["answer"]["words"] == "b"
+        assert (await handle.result())["result"]["words"] == "b"
 
 
 async def test_a_failure_is_an_error_that_names_its_task(box):
@@ -133,11 +133,11 @@ async def test_a_message_steers_an_open_task_and_follows_up_an_ended_one(box):
         "task_id"
     ]
     steered = await works(box, "message_agent", task_id=first, message="b")
-    assert (steered["sent_as"], steered["answer"]["words"]) == ("steer", "a b")
+    assert (steered["sent_as"], steered["result"]["words"]) == ("steer", "a b")
     late = await fails(box, "message_agent", task_id=first, message="c", mode="steer")
     assert (late["code"], late["example"]["mode"]) == ("ENDED", "follow_up")
     followed = await works(box, "message_agent", task_id=first, message="c")
-    assert (followed["sent_as"], followed["answer"]["words"]) == ("follow_up", "a b c")
+    assert (followed["sent_as"], followed["result"]["words"]) == ("follow_up", "a b c")
 
 
 async def test_an_explicit_follow_up_waits_for_an_open_task(box, team):
@@ -228,7 +228,7 @@ async def test_a_replay_steers_once_and_does_not_follow_up_instead(team):
         box = Toolbox(task)
         child = await works(box, "delegate", agent="listener", message="a", background=True)
         runs.append(await works(box, "message_agent", task_id=child["task_id"], message="b"))
-        return runs[-1]["answer"]["words"] if len(runs) > 1 else await forever()
+        return runs[-1]["result"]["words"] if len(runs) > 1 else await forever()
 
     async with connect(agents=[*team.agents, agent_with("lead", lead)]) as bus:
         handle = await bus.delegate("lead")
@@ -245,7 +245,7 @@ async def test_a_route_is_passed_on_and_may_be_refused(memory):
     async with connect(agents=[picky, teller]) as bus:
         box, route = Toolbox(bus), {"provider": " ", "model": "big", "thinking_effort": "max"}
         told = await works(box, "delegate", agent="teller", message="x", **route)
-        assert json.loads(told["answer"]["words"]) == route | {"provider": None}
+        assert json.loads(told["result"]["words"]) == route | {"provider": None}
         error = await fails(box, "delegate", agent="picky", message="x", **route)
         assert error["code"] == "TASK_REJECTED"
         assert '"route: that model is not allowed"' in error["message"]
@@ -258,7 +258,10 @@ async def test_roles_and_forks_open_once_though_the_conversation_differs_on_repl
         if task.is_fork:
             children[task.id] = task.data, task.route
             return "done"
-        box = Toolbox(task, offspring=Offspring(["search"], lambda: [f"call_{len(runs)}"], route))
+        offspring = Offspring(
+            tools=["search"], conversation=lambda: [f"call_{len(runs)}"], route=route
+        )
+        box = Toolbox(task, offspring=offspring)
         errors = [
             await fails(box, "delegate", message="x", role=ROLE | {"tools": ["shell"]}),
             await fails(box, "delegate", message="x", role=ROLE | {"model": "m"}),

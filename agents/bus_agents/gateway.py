@@ -10,6 +10,7 @@ from starlette.types import Scope
 
 from bus import Bus, SetupError, connect
 from bus.web import Access, client_of
+from bus_agents.mirrored import UNNAMED
 
 F = TypeVar("F", bound=Callable[..., Any])
 BODY_BYTES = 4 * 1024 * 1024
@@ -70,8 +71,8 @@ def access_from(
 async def connect_as(name: str) -> AsyncIterator[Bus]:
     """Callers with one name share their tasks, so a gateway takes none that is someone else's."""
     fix = "give --as or --client another name"
-    if name.lower() == "anonymous":
-        raise SetupError(f"'anonymous' is the name of every unnamed connection; {fix}")
+    if name.lower() == UNNAMED:
+        raise SetupError(f"{UNNAMED!r} is the name of every unnamed connection; {fix}")
     async with connect(name=name) as bus:
         if any(agent.name == bus.name for agent in await bus.directory()):
             raise SetupError(f"{bus.name!r} is the name of an agent; {fix}")

@@ -12,7 +12,14 @@ from bus_agents.gateway import access_from, http_options
 
 @click.command()
 @click.argument("agent")
-@click.option("--port", type=int, default=8722, show_default=True, help="0 takes any free one.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    default=8722,
+    show_default=True,
+    help="0 takes a free port.",
+)
 @http_options
 @click.option(
     "--as", "caller", metavar="NAME", default="a2a", show_default=True, help="The caller's name."

@@ -4,9 +4,10 @@ import json
 from collections.abc import Sequence
 
 from a2a import types
-from google.protobuf.json_format import MessageToDict, ParseDict
+from google.protobuf.json_format import MessageToDict, Parse
 
 from bus import Bus, Status, Transaction
+from bus_agents import stored
 
 _MOST_MESSAGES = 100
 _MOST_BYTES = 512 * 1024
@@ -14,36 +15,43 @@ _MESSAGE_BYTES = 64 * 1024
 
 
 async def history_of(bus: Bus, task_id: str) -> list[types.Message]:
-    kept = await bus.transact(lambda tx: tx.get(f"a2a/{task_id}", []))
-    return [ParseDict(json.loads(text), types.Message()) for text in kept]
+    kept = await bus.transact(lambda tx: _texts(tx, task_id))
+    return [Parse(text, types.Message(), ignore_unknown_fields=True) for text in kept]
 
 
 async def earlier_use(bus: Bus, task_id: str, key: str) -> str | None:
     """What `remember` was told of this message, if it has come before."""
-    use: str | None = await bus.transact(lambda tx: tx.get(f"a2a/{task_id}/{key}"))
-    return use
+    return await bus.transact(lambda tx: _use(tx, task_id, key))
 
 
 async def remember(
     bus: Bus, status: Status, key: str, use: str, messages: Sequence[types.Message]
 ) -> tuple[str, bool]:
     """Adds to the history once for each key. Gives the use on record, and whether it is new."""
-    name, texts = f"a2a/{status.id}", [_stored(message, status) for message in messages]
+    texts = [_text_of(message, status) for message in messages]
 
     def add(tx: Transaction) -> tuple[str, bool]:
-        if earlier := tx.get(f"{name}/{key}"):
+        if earlier := _use(tx, status.id, key):
             return earlier, False
-        kept = [*tx.get(name, []), *texts][-_MOST_MESSAGES:]
+        kept = [*_texts(tx, status.id), *texts][-_MOST_MESSAGES:]
         while len(json.dumps(kept)) > _MOST_BYTES:
             del kept[0]
-        tx.put(name, kept)
-        tx.put(f"{name}/{key}", use)
+        stored.put(tx, f"a2a/history/{status.id}", {"messages": kept})
+        stored.put(tx, f"a2a/message/{status.id}/{key}", {"use": use})
         return use, True
 
     return await bus.transact(add)
 
 
-def _stored(message: types.Message, status: Status) -> str:
+def _texts(tx: Transaction, task_id: str) -> list[str]:
+    return list(stored.get(tx, f"a2a/history/{task_id}").get("messages", ()))
+
+
+def _use(tx: Transaction, task_id: str, key: str) -> str | None:
+    return stored.get(tx, f"a2a/message/{task_id}/{key}").get("use")
+
+
+def _text_of(message: types.Message, status: Status) -> str:
     place = {"taskId": status.id, "contextId": status.conversation}
     text = json.dumps(MessageToDict(message) | place)
     if len(text) <= _MESSAGE_BYTES:

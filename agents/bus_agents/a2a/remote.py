@@ -1,4 +1,4 @@
-"""An outside A2A agent as a member of the team."""
+"""An outside A2A agent as one of the team."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ def a2a_agent(name: str, url: str, *, token_env: str | None = None, **options: A
     The description and the skills come from its card, unless they are given.
     """
     if "lifespan" in options:
-        raise SetupError("an A2A member runs none of your code, so it takes no lifespan")
+        raise SetupError("an outside A2A agent runs none of your code, so it takes no lifespan")
     endpoint = Endpoint(url, token_env)
     bridges: list[_Bridge] = []  # One for each connection that serves it.
     begun: dict[Task, Errand] = {}

@@ -5,13 +5,14 @@ import contextlib
 import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 from uuid import UUID, uuid4, uuid5
 
 from a2a.types import a2a_pb2 as a2a
 
 from bus import Agent, InvalidMessage, Refused, Task, TaskFailed
 from bus.payloads import Output
+from bus_agents import stored
 from bus_agents.a2a import remote_parts as parts
 from bus_agents.a2a.remote_client import Statuses
 from bus_agents.a2a.remote_http import Declined, Outage
@@ -222,17 +223,16 @@ class Errand:
     async def _step(self, name: str, call: Callable[[], Awaitable[a2a.Task]]) -> str | None:
         """Records the remote task as the call gives it, or else gives why it was declined."""
 
-        # The task's id is an argument so that the retry of a failed task inherits no step.
-        async def run(task_id: str) -> dict[str, Any]:
+        async def run() -> stored.Fields:
             try:
-                return parts.essence(await call())
+                return {"task": parts.essence(await call())}
             except Declined as declined:
                 return {"declined": str(declined)}
 
-        recorded = await self._task.step(name, run, self._task.id)
+        recorded = await stored.step(self._task, name, run, inherited=False)
         if "declined" in recorded:
             return str(recorded["declined"])
-        self._latest = parts.restored(recorded)
+        self._latest = parts.restored(recorded["task"])
         return None
 
     @contextlib.asynccontextmanager

@@ -32,7 +32,7 @@ def words_of(message: a2a.Message) -> str:
 
 
 def buttons_of(message: a2a.Message) -> list[tuple[str, str]]:
-    """The choices that `bus a2a` sends with a question. `Task.prompt` checks their values."""
+    """The buttons that `bus a2a` sends with a question. `Task.prompt` checks their values."""
     for part in message.parts:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             return [(one["id"], one["label"]) for one in MessageToDict(part)["data"]["buttons"]]
@@ -96,7 +96,7 @@ def essence(task: a2a.Task) -> dict[str, Any]:
 
 
 def restored(recorded: dict[str, Any]) -> a2a.Task:
-    return ParseDict(recorded, a2a.Task())
+    return ParseDict(recorded, a2a.Task(), ignore_unknown_fields=True)
 
 
 def output_of(task: a2a.Task) -> Output:

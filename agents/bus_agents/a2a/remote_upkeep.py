@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bus import Bus, BusError, Handle, TaskFailed, Transaction, UnknownTask, Unreachable
+from bus_agents import stored
 from bus_agents.a2a.remote_client import Remote
 from bus_agents.a2a.remote_http import Outage
 
@@ -48,12 +49,12 @@ class Upkeep:
 
         def swap(db: Transaction) -> Ticket | None:
             name = self._shelf(task_id[0])
-            shelf = db.get(name, {})
-            before = Ticket(*shelf.pop(task_id)) if task_id in shelf else None
+            shelf = stored.get(db, name).get("tickets", {})
+            before = _ticket(shelf.pop(task_id)) if task_id in shelf else None
             if ticket:
                 known = ticket.remote_id or (before.remote_id if before else "")
-                shelf[task_id] = list(ticket._replace(remote_id=known))
-            db.put(name, shelf or None)
+                shelf[task_id] = ticket._replace(remote_id=known)._asdict()
+            stored.put(db, name, {"tickets": shelf} if shelf else None)
             return before
 
         while True:
@@ -78,6 +79,7 @@ class Upkeep:
         self._changed.set()
 
     async def run(self) -> None:
+        warned = False
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), EVERY)
@@ -85,7 +87,10 @@ class Upkeep:
             try:
                 await self._sweep()
             except BusError as error:  # It stands by, or its ledger is away.
-                log.debug("cannot look for remote tasks to cancel: %s", error)
+                is_news = error.code == stored.NEWER and not warned
+                warned = warned or is_news
+                level = logging.WARNING if is_news else logging.DEBUG
+                log.log(level, "cannot look for remote tasks to cancel: %s", error)
             except Exception:
                 log.exception("cannot cancel the remote tasks of %s", self._bus.name)
 
@@ -150,8 +155,12 @@ class Upkeep:
         return True
 
     def _tickets(self, db: Transaction) -> dict[str, Ticket]:
-        shelves = (db.get(self._shelf(digit), {}) for digit in _SHELVES)
-        return {key: Ticket(*fields) for shelf in shelves for key, fields in shelf.items()}
+        shelves = (stored.get(db, self._shelf(digit)).get("tickets", {}) for digit in _SHELVES)
+        return {key: _ticket(fields) for shelf in shelves for key, fields in shelf.items()}
 
     def _shelf(self, digit: str) -> str:
-        return f"a2a/{self._bus.team}/{self._bus.name}/{digit}"
+        return f"a2a/tickets/{self._bus.team}/{self._bus.name}/{digit}"
+
+
+def _ticket(fields: stored.Fields) -> Ticket:
+    return Ticket(**stored.only(Ticket._fields, fields))

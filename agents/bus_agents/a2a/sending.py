@@ -11,10 +11,10 @@ from bus import Bus, Handle, Prompt, Refused, Status
 from bus_agents.a2a.history import earlier_use, remember
 from bus_agents.a2a.parts import DEEPEST, content_of, is_deeper
 from bus_agents.a2a.views import question_of
+from bus_agents.mirrored import MAX_STEERING_TEXT
 
 _OPENED, _STEERED = "opened", "steered"
 _LONGEST_IDS = {"messageId": 1000, "contextId": 200}
-_LONGEST_STEERING = 65_536  # As `Handle.steer` has it.
 
 
 def key_of(message: types.Message) -> str:
@@ -64,8 +64,8 @@ async def continue_task(bus: Bus, handle: Handle, status: Status, message: types
         prompt = _question_for(message, status)
         # Checked, then recorded, then sent, so that a repeat cannot answer a later question.
         if prompt is None:
-            if len(text) > _LONGEST_STEERING:
-                raise InvalidParamsError(f"steering has up to {_LONGEST_STEERING:,} characters")
+            if len(text) > MAX_STEERING_TEXT:
+                raise InvalidParamsError(f"steering has up to {MAX_STEERING_TEXT:,} characters")
             use, exchange = _STEERED, [message]
         else:
             _answer_to(prompt, text)

@@ -7,15 +7,20 @@ from uuid import uuid4
 
 from bus import Agent, Task, TaskFailed
 from bus.payloads import Output
-from bus_agents.command.program import Program
+from bus_agents import stored
+from bus_agents.command.program import Program, names_in
 from bus_agents.command.running import run
+from bus_agents.command.withholding import Secrets
 
 
 class ProgramFailed(Exception):
-    """Fails the step, which a retry would otherwise keep. Its `args` are the program's outcome."""
+    """Fails the step, which a retry would otherwise keep. Its one argument is the run's record.
+
+    The bus records this class by its module and name, so it can be neither moved nor renamed.
+    """
 
     def __str__(self) -> str:
-        return f"exit code {self.args[0]}"
+        return f"exit code {self.args[0]['exit_code']}"
 
 
 def command_agent(
@@ -25,7 +30,8 @@ def command_agent(
     cwd: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     caller_env: Collection[str] = (),
-    bus_env: bool = False,
+    pass_env: Collection[str] = (),
+    withhold_env: Collection[str] = (),
     rerun: bool = True,
     max_output: int = 1_000_000,
     kill_after: float = 5,
@@ -33,33 +39,37 @@ def command_agent(
 ) -> Agent:
     """An agent that runs a program, with no shell. `options` are those of `bus.Agent`.
 
-    argv        the task's text replaces the argument "{text}"; with none, it goes to stdin
-    cwd         the program's working folder
-    env         variables for the program, besides this process's own
-    caller_env  the names that a task's `environment` may set
-    bus_env     whether the program gets BUS_URL and the other BUS_ variables
-    rerun       if false, a run that was cut off fails its task instead of starting again
-    max_output  bytes kept of stdout, and of stderr, as they count in JSON
-    kill_after  seconds between SIGTERM and SIGKILL
+    argv          the task's text replaces the argument "{text}"; with none, it goes to stdin
+    cwd           the program's working folder
+    env           variables for the program, besides this process's own
+    caller_env    the names that a task's `environment` may set
+    pass_env      names or globs to pass on, though they begin with BUS_ or look like a secret's
+    withhold_env  names or globs of further secrets, which the program does not get
+    rerun         if false, a run that was cut off fails its task instead of starting again
+    max_output    bytes kept of stdout, and of stderr, as they count in JSON
+    kill_after    seconds between SIGTERM and SIGKILL
     """
     agent = Agent(name, **options)
-    program = Program.checked(argv, cwd, env or {}, caller_env, bus_env, max_output, kill_after)
+    secrets = Secrets(
+        agent.name, names_in("pass_env", pass_env), names_in("withhold_env", withhold_env)
+    )
+    program = Program.checked(argv, cwd, env or {}, caller_env, secrets, max_output, kill_after)
 
     @agent.task(check=program.check)
     async def handle(task: Task) -> Output:
-        async def run_once() -> list[int | str]:
+        async def run_once() -> stored.Fields:
             if not rerun:
                 await _claim_the_only_run(task)
             outcome = await run(program, task)
             if outcome.exit_code:
-                raise ProgramFailed(*outcome)
-            return list(outcome)
+                raise ProgramFailed(stored.record(outcome._asdict()))
+            return outcome._asdict()
 
         try:
-            exit_code, stdout, stderr = await task.step("run", run_once)
+            ran = await stored.step(task, "run", run_once)
         except ProgramFailed as failure:
-            exit_code, stdout, stderr = failure.args
-        return Output.new(stdout, stderr=stderr, exit_code=exit_code)
+            ran = stored.read(failure.args[0])
+        return Output.new(ran["stdout"], stderr=ran["stderr"], exit_code=ran["exit_code"])
 
     return agent
 
@@ -67,11 +77,10 @@ def command_agent(
 async def _claim_the_only_run(task: Task) -> None:
     ours = uuid4().hex
 
-    async def mark(task_id: str) -> str:
-        return ours
+    async def mark() -> stored.Fields:
+        return {"run": ours}
 
-    # The retry of a failed task has another id, so it does not inherit the mark.
-    if await task.step("start", mark, task.id) != ours:
+    if (await stored.step(task, "start", mark, inherited=False))["run"] != ours:
         raise TaskFailed(
             "the program was cut off midway, and this agent never reruns it by itself; "
             f"check what it had done, and to run it again: bus retry {task.id}",

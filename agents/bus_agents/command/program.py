@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from bus import Refused, SetupError, Task
+from bus_agents.command.withholding import Secrets
 
 TEXT = "{text}"
 _TEXT_ARGUMENT = re.compile(r"(--\w[\w-]*=)?\{text\}")
@@ -31,7 +32,7 @@ class Program:
     cwd: Path
     env: Mapping[str, str] = field(repr=False)
     caller_env: frozenset[str]
-    bus_env: bool
+    secrets: Secrets
     max_output: int
     kill_after: float
 
@@ -42,7 +43,7 @@ class Program:
         cwd: str | os.PathLike[str] | None,
         env: Mapping[str, str],
         caller_env: Collection[str],
-        bus_env: bool,
+        secrets: Secrets,
         max_output: int,
         kill_after: float,
     ) -> Self:
@@ -51,10 +52,8 @@ class Program:
         folder = Path(os.path.expanduser(cwd or ".")).absolute()  # noqa: PTH111 (never raises)
         if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
             raise SetupError(f"cwd is {str(folder)!r}, which is no folder; create it first")
-        allowed = frozenset([caller_env] if isinstance(caller_env, str) else caller_env)
-        for option, names in {"env": env, "caller_env": allowed}.items():
-            if not all(isinstance(name, str) and re.fullmatch(r"[^=\0]+", name) for name in names):
-                raise SetupError(f"{option} needs names of variables, with no = or NUL in them")
+        names_in("env", env)
+        allowed = names_in("caller_env", caller_env)
         for name, value in env.items():
             if not isinstance(value, str) or "\0" in value:
                 raise SetupError(f"env must give {name} a text, with no NUL in it")
@@ -65,7 +64,7 @@ class Program:
             raise SetupError("kill_after must be a number of seconds from 0 to 3,600")
         executable = _find(words[0], folder, env.get("PATH"))
         return cls(
-            executable, words, text_at, folder, dict(env), allowed, bus_env, max_output, kill_after
+            executable, words, text_at, folder, dict(env), allowed, secrets, max_output, kill_after
         )
 
     def arguments(self, task: Task) -> list[bytes]:
@@ -75,10 +74,14 @@ class Program:
         return words
 
     def environment(self, task: Task) -> dict[bytes, bytes]:
-        # BUS_URL and BUS_LEDGER hold passwords.
-        own = {k: v for k, v in os.environ.items() if self.bus_env or not k.startswith("BUS_")}
+        secrets = self.secrets.names()
+        own = {name: value for name, value in os.environ.items() if name not in secrets}
         whole = {**own, "PWD": str(self.cwd), **self.env, **self._callers(task)}
         return {os.fsencode(name): os.fsencode(value) for name, value in whole.items()}
+
+    def withheld(self, task: Task) -> list[str]:
+        given = {*self.env, *self._callers(task)}
+        return [name for name in self.secrets.names() if name not in given]
 
     def check(self, task: Task) -> None:
         """Refuses what the system would not pass on, or the program would take for an option."""
@@ -115,6 +118,15 @@ class Program:
 
     def _callers(self, task: Task) -> dict[str, str]:
         return {k: v for k, v in task.environment.items() if k in self.caller_env}
+
+
+def names_in(option: str, given: Collection[str]) -> frozenset[str]:
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, Collection) or not all(
+        isinstance(name, str) and re.fullmatch(r"[^=\0]+", name) for name in names
+    ):
+        raise SetupError(f"{option} needs names of variables, with no = or NUL in them")
+    return frozenset(names)
 
 
 def _longest_string() -> int:

@@ -18,6 +18,7 @@ from typing import IO, NamedTuple
 from bus import Task, TaskFailed
 from bus_agents.command.capture import Capture, News
 from bus_agents.command.program import Program
+from bus_agents.command.withholding import note_on
 
 PROGRESS_EVERY = 0.5  # Each update is a commit.
 _GUARD = Path(__file__).with_name("guard.py")
@@ -32,14 +33,19 @@ class Outcome(NamedTuple):
 
 
 async def run(program: Program, task: Task) -> Outcome:
-    """Call it inside a step. If it is cancelled, it ends the program's group first."""
+    """Call it inside a step. If it is canceled, it ends the program's group first."""
     news = News()
     stdout, stderr = Capture(program.max_output), Capture(program.max_output)
     if ignored := sorted(task.environment.keys() - program.caller_env):
         news.add(f"[not in caller_env, so not passed on: {', '.join(ignored)}]\n")
+    withheld = program.withheld(task)
+    program.secrets.say_once(withheld)
     async with _reporting(news, task):
         with _pipe_to(stdout, news) as out, _pipe_to(stderr, news) as err:
             code = await _guarded(program, task, out, err, news)
+        if code > 0:
+            program.secrets.say_once(withheld, failed=True)
+            stderr.add(os.fsencode(note_on(withheld, f"{stdout.text()}\n{stderr.text()}")))
         if code < 0:
             stderr.add(f"\n[ended by signal {-code}: {signal.strsignal(-code)}]\n".encode())
     return Outcome(128 - code if code < 0 else code, stdout.text(), stderr.text())

@@ -10,10 +10,10 @@ from pydantic_ai import ModelResponse, RunContext, ToolCallPart
 from pydantic_ai.exceptions import ModelAPIError
 
 from bus import Retry, Task
+from bus_agents import stored
 from bus_agents.llm.requests import describe_failure, failure_from
 
 T = TypeVar("T")
-_FAILED_IN = "failed in task"
 
 
 class Journal:
@@ -49,7 +49,11 @@ class Journal:
             self._call.reset(token)
 
     async def record(self, kind: str, work: Callable[[], Awaitable[T]]) -> T:
-        return await self.task.step(self._next_name(kind), work)
+        async def outcome() -> stored.Fields:
+            return {"value": await work()}
+
+        value: T = (await stored.step(self.task, self._next_name(kind), outcome))["value"]
+        return value
 
     async def record_model_call(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """A provider's failure is kept as a value, since a fallback may answer in its place.
@@ -58,18 +62,18 @@ class Journal:
         that one the first reply's tool results. So it passes over the failures that it inherits.
         """
 
-        async def outcome() -> Any:
+        async def outcome() -> stored.Fields:
             try:
-                return await call()
+                return {"value": await call()}
             except ModelAPIError as error:
-                return {_FAILED_IN: self.task.id, "error": describe_failure(error)}
+                return {"failed_in": self.task.id, "error": describe_failure(error)}
 
         while True:
             name = self._next_name("model")
-            recorded = await self.task.step(name, outcome)
-            if not (isinstance(recorded, dict) and _FAILED_IN in recorded):
-                return recorded
-            if recorded[_FAILED_IN] == self.task.id:
+            recorded = await stored.step(self.task, name, outcome)
+            if "value" in recorded:
+                return recorded["value"]
+            if recorded["failed_in"] == self.task.id:
                 break
 
         async def fail() -> None:  # So that operators see a failed step.

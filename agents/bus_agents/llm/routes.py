@@ -52,7 +52,7 @@ class Routes:
                 f"this agent does not allow the route {asked}. "
                 f"Its models: {', '.join(map(str, self._choices))}. "
                 f"Its thinking_effort: {', '.join(self._efforts) or 'leave it unset'}",
-                code="route",
+                code="route_not_allowed",
             )
         return choice.model, cast(ModelSettings, self._thinking(route.thinking_effort))
 

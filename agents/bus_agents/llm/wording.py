@@ -29,7 +29,7 @@ def history_of(tasks: Iterable[tuple[EarlierTask, Any]]) -> Iterator[ModelMessag
     for earlier, data in tasks:
         asked = [_request(earlier.text, data), *earlier.steering]
         yield ModelRequest([UserPromptPart(text) for text in asked])
-        ended = f"(This ended without an answer: {earlier.error.message})" if earlier.error else ""
+        ended = f"(This ended without a result: {earlier.error.message})" if earlier.error else ""
         yield ModelResponse([TextPart(ended or _text(earlier.value) or "(No answer.)")])
 
 

@@ -46,7 +46,7 @@ def mcp(
         why = f"{error.name} is missing: install amqp-agent-bus[mcp]"
         raise SetupError(why, code="missing_extra") from error
     if port is None:
-        # A thread reads stdin and cannot be cancelled. An abrupt end loses nothing.
+        # A thread reads stdin and cannot be canceled. An abrupt end loses nothing.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         asyncio.run(serve_stdio(caller))
         return

@@ -22,8 +22,8 @@ Wait = Callable[[Handle, float], Awaitable[Status]]
 class AnswerQuestion(Arguments):
     task_id: TaskId
     question_id: Name = Field(description="The question_id from an earlier result.")
-    answer: str = Field(description="The id of one of its choices; free text if it has none.")
-    wait_seconds: Seconds = Field(WAIT, description="How long to wait for the task's answer.")
+    answer: str = Field(description="The id of one of its buttons; free text if it has none.")
+    wait_seconds: Seconds = Field(WAIT, description="How long to wait for the task's result.")
 
     @property
     def patience(self) -> float:
@@ -63,7 +63,7 @@ class ClientToolbox(Toolbox):
         Tool(
             "answer_question",
             "Pass on the person's answer to a question of a task that you delegated. Ask them "
-            "first; do not decide for them. Returns an answer or a receipt, as delegate does.",
+            "first; do not decide for them. Returns a result or a receipt, as delegate does.",
             AnswerQuestion,
             answer_question,
             {"task_id": EXAMPLE_ID, "question_id": "its question_id", "answer": "yes"},

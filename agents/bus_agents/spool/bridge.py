@@ -28,10 +28,10 @@ IN_FLIGHT = 32
 _REMEMBERED = 500  # Those in flight, and finished ones whose request cannot be removed.
 _HEAD_START = 2.0
 _REPORT_PATIENCE = 5.0
-_LONGEST_TIMEOUT = 86_400
+LONGEST_TIMEOUT = 86_400
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """How a request ended. `error` is the cause that the sandbox was not told."""
 
@@ -74,8 +74,8 @@ class Spool:
     ) -> None:
         if not to.strip():
             raise SetupError("the target is blank; give an agent's name, role:NAME or skill:NAME")
-        if not 0 < timeout <= _LONGEST_TIMEOUT:
-            raise SetupError(f"the timeout is in seconds, above 0 and up to {_LONGEST_TIMEOUT:,}")
+        if not 0 < timeout <= LONGEST_TIMEOUT:
+            raise SetupError(f"the timeout is in seconds, above 0 and up to {LONGEST_TIMEOUT:,}")
         if allowance is not None and allowance < 0:
             raise SetupError("the allowance is a number of questions, from 0 up")
         self._project = None if root is None else Project(root)
@@ -250,7 +250,7 @@ class Spool:
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise RuntimeError("it was cancelled") from error
+            raise RuntimeError("it was canceled") from error
 
     def _warn(self, what: str, error: BaseException) -> None:
         """Once for each kind of fault, since the sandbox can repeat one at will."""

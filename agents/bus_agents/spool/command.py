@@ -1,16 +1,21 @@
 """The `bus spool` command."""
 
 import asyncio
-import re
 import signal
 from pathlib import Path
 
 import click
 
 from bus import connect
-from bus_agents.spool.bridge import Report, Spool
+from bus_agents.mirrored import URL_PASSWORD, seconds_in
+from bus_agents.spool.bridge import LONGEST_TIMEOUT, Report, Spool
 
-_URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)\S{0,1024}@")
+
+def _timeout(_: click.Context, __: click.Parameter, value: str) -> float:
+    seconds = seconds_in(value)
+    if not seconds or seconds > LONGEST_TIMEOUT:
+        raise click.BadParameter("give a length of time above 0 and up to 1d, such as 90s or 5m.")
+    return seconds
 
 
 def _print_client(context: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -33,10 +38,19 @@ def _print_client(context: click.Context, _: click.Parameter, wanted: bool) -> N
     metavar="N",
     help="Refuse after this many questions.  [default: no limit]",
 )
-@click.option("--timeout", type=float, default=60, show_default=True, help="Seconds for each.")
-@click.option("--as", "caller", metavar="NAME", default="spool", help="The caller's name.")
 @click.option(
-    "--client",
+    "--timeout",
+    metavar="TIME",
+    default="60s",
+    show_default=True,
+    callback=_timeout,
+    help="How long each request may take, as in 90s or 5m.",
+)
+@click.option(
+    "--as", "caller", metavar="NAME", default="spool", show_default=True, help="The caller's name."
+)
+@click.option(
+    "--print-client",
     is_flag=True,
     is_eager=True,
     expose_value=False,
@@ -78,6 +92,6 @@ def _say(report: Report) -> None:
     if not report.delivered:
         line += "; no reply was written"
     if report.error:
-        cause = _URL_PASSWORD.sub(r"\1***@", str(report.error))[:500]
+        cause = URL_PASSWORD.sub(r"\1***@", str(report.error))[:500]
         line += f" ({cause or type(report.error).__name__!r})"
     click.echo(line, err=True)

@@ -133,7 +133,7 @@ class Errand:
             waiting.cancel()
 
     async def _deliver(self, text: str) -> bool:
-        """A full disk or a missing folder gets one more timeout's worth of tries."""
+        """A full disk or a missing folder gets one more timeout's worth of attempts."""
         folder, id, kind = self._post.folder, self.record.file.id, self.record.kind
         give_up = time.monotonic() + self._post.timeout
         staged = resumed = self.record.staged

@@ -2,10 +2,11 @@
 
 import hashlib
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from bus import Transaction
+from bus_agents import stored
 from bus_agents.spool.files import File
 
 
@@ -37,28 +38,34 @@ class Records:
     """One folder's records, as one value in the ledger."""
 
     def __init__(self, folder: Path) -> None:
-        self._key = f"spool:{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}"
+        self._key = f"spool/{hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]}"
 
     def task_key(self, file: File) -> str:
         """The same for one file, and another for each later use of its ID."""
-        return f"{self._key}:{_slot(file)}:{file.stamp}:{file.changed}"
+        return f"bus/{self._key}/{_slot(file)}:{file.stamp}:{file.changed}"
 
     def load(self, db: Transaction) -> list[Record]:
-        return [
-            Record(File(os.fsdecode(bytes.fromhex(slot)), *fields["file"]), **fields["rest"])
-            for slot, fields in sorted(db.get(self._key, {}).items())
-        ]
+        return [_record(slot, entry) for slot, entry in sorted(self._entries(db).items())]
 
     def save(self, db: Transaction, record: Record) -> None:
-        file, rest = record.file, asdict(record)
-        del rest["file"]
-        fields = {"file": [file.stamp, file.changed], "rest": rest}
-        db.put(self._key, db.get(self._key, {}) | {_slot(file): fields})
+        entry = asdict(record)
+        del entry["file"]["id"]
+        stored.put(db, self._key, {"requests": self._entries(db) | {_slot(record.file): entry}})
 
     def forget(self, db: Transaction, record: Record) -> None:
-        records = db.get(self._key, {})
-        records.pop(_slot(record.file), None)
-        db.put(self._key, records or None)
+        entries = self._entries(db)
+        entries.pop(_slot(record.file), None)
+        stored.put(db, self._key, {"requests": entries} if entries else None)
+
+    def _entries(self, db: Transaction) -> dict[str, stored.Fields]:
+        return dict(stored.get(db, self._key).get("requests", {}))
+
+
+def _record(slot: str, entry: stored.Fields) -> Record:
+    file = File(os.fsdecode(bytes.fromhex(slot)), entry["file"]["stamp"], entry["file"]["changed"])
+    known = stored.only([field.name for field in fields(Record)], entry)
+    known["file"] = file
+    return Record(**known)
 
 
 def _slot(file: File) -> str:

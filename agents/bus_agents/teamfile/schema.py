@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bus import Budget
 from bus_agents.teamfile.source import Key, Source
 
-VERSION = 1
+FORMAT = 1
 
 
 class Kind(NamedTuple):
@@ -33,7 +33,7 @@ VARIABLE = Kind(  # In capitals, which tells it from most secrets.
     lambda x: isinstance(x, str) and re.fullmatch(r"[A-Z_][A-Z0-9_]*", x),
 )
 
-TEAM = {"version": COUNT, "agents": Kind("tables, each under a line [agents.NAME]", TABLE.accepts)}
+TEAM = {"format": COUNT, "agents": Kind("tables, each under a line [agents.NAME]", TABLE.accepts)}
 BUDGET = dict.fromkeys(Budget.model_fields, COUNT)
 COMMON = {
     "description": TEXT,
@@ -49,7 +49,8 @@ COMMAND = {
     "cwd": TEXT,
     "env": Kind('a table, as in { NAME = "value" }', TABLE.accepts),
     "caller_env": TEXTS,
-    "bus_env": FLAG,
+    "pass_env": TEXTS,
+    "withhold_env": TEXTS,
     "rerun": FLAG,
     "max_output": COUNT,
     "kill_after": SECONDS,
@@ -86,16 +87,17 @@ _OTHER_WORDS = {
     "timeout": "deadline",
     "tools": "team_tools",
     "url": "base_url",
+    "version": "format",
 }
 
 
 def checked_agents(source: Source) -> dict[str, dict[str, Any]]:
     """Each agent's table, by its name as written. No error shows a value, which may be a secret."""
     team = source.parse()
-    version = team.get("version")
-    if type(version) is int and version > VERSION:  # First, since its other keys may be new.
-        problem = f"this release reads version {VERSION}, not {version}; upgrade amqp-agent-bus"
-        raise source.mistake(["version"], problem)
+    layout = team.get("format")
+    if type(layout) is int and layout > FORMAT:  # First, since its other keys may be new.
+        problem = f"this release reads format {FORMAT}, not {layout}; upgrade amqp-agent-bus"
+        raise source.mistake(["format"], problem)
     for name, value in team.items():
         if name.lower() not in TEAM and isinstance(value, dict) and KINDS.keys() & value.keys():
             raise source.mistake([name], "an agent's table begins with a line [agents.NAME]")

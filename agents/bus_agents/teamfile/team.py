@@ -3,28 +3,30 @@
 import difflib
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from bus import Agent, Budget, BusError, SetupError
 from bus_agents.command import command_agent
+from bus_agents.command.withholding import looks_secret
 from bus_agents.teamfile.schema import checked_agents, suggestion
 from bus_agents.teamfile.source import CODE, Source, decoded
 
 _MOST_INSTRUCTIONS = 1024 * 1024
 
 
-def load_team(path: str | os.PathLike[str], only: str | None = None) -> list[Agent]:
+def load_team(path: str | os.PathLike[str], only: str | None = None, /) -> list[Agent]:
     """The file's agents, or the one named. Only those need their programs, keys and extras."""
     source, folder = Source(Path(path)), Path(path).absolute().parent
     tables = checked_agents(source)
     names = [name for name in tables if only is None or name.lower() == only.lower()]
     if only is not None and not names:
         raise SetupError(f"{path} has no agent {only!r}; {suggestion(only, tables)}", code=CODE)
-    agents = []
+    agents, secrets = [], list(_secrets_named_in(tables.values()))
     for name in names:
         try:
-            agents.append(_agent(name, dict(tables[name]), folder))
+            agents.append(_agent(name, dict(tables[name]), folder, secrets))
         except BusError as error:
             key = ["agents", name, *_key_named_in(error, tables[name])]
             code = CODE if error.code == type(error).code else error.code
@@ -32,12 +34,21 @@ def load_team(path: str | os.PathLike[str], only: str | None = None) -> list[Age
     return agents
 
 
-def _agent(name: str, options: dict[str, Any], folder: Path) -> Agent:
+def _secrets_named_in(tables: Iterable[dict[str, Any]]) -> Iterator[str]:
+    for table in tables:
+        yield from (table[key] for key in ("api_key_env", "token_env") if key in table)
+        for name, value in table.get("env", {}).items():
+            if isinstance(value, dict) and looks_secret(name):  # Others may copy PATH or HOME.
+                yield value["from_env"]
+
+
+def _agent(name: str, options: dict[str, Any], folder: Path, secrets: list[str]) -> Agent:
     if "budget" in options:
         options["budget"] = Budget(**options["budget"])
     if "command" in options:
         options["cwd"] = _beside(folder, options.get("cwd", "."))
         options["env"] = {key: _value_of(value) for key, value in options.get("env", {}).items()}
+        options["withhold_env"] = [*options.get("withhold_env", ()), *secrets]
         argv = options.pop("command")
         if argv and os.sep in argv[0]:
             argv = [_beside(folder, argv[0]), *argv[1:]]

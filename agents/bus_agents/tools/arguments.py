@@ -13,7 +13,7 @@ MAX_BYTES = 1024 * 1024
 _KEPT = ("type", "description", "enum", "minimum", "maximum", "default", "required")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Definition:
     """`parameters` is a JSON Schema."""
 

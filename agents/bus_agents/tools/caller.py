@@ -23,15 +23,16 @@ from bus import (
     Transaction,
     UnknownTask,
 )
+from bus_agents import stored
+from bus_agents.mirrored import UNNAMED
 from bus_agents.tools.results import ToolError, clip
 
 Write = Callable[[Transaction], object]
-_UNNAMED = "anonymous"
 # By the task, which is a new object in each replay, so that all its toolboxes count together.
 _calls: WeakKeyDictionary[Task, Counter[str]] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Offspring:
     """What an agent that can run role children and forks has to give them.
 
@@ -69,7 +70,7 @@ class Caller:
     @property
     def _is_operator(self) -> bool:
         """The bus shows such a connection everyone's tasks, so we note which are its own."""
-        return self.task is None and self.bus.name == _UNNAMED
+        return self.task is None and self.bus.name == UNNAMED
 
     async def delegate(
         self, target: str, text: str, *, route: ModelRoute | None = None, write: Write | None = None
@@ -96,7 +97,8 @@ class Caller:
 
     async def handle(self, task_id: str) -> Handle:
         task_id = task_id.strip().lower()
-        if not self._is_operator or await self.bus.transact(lambda db: db.get(_note(task_id))):
+        note = _note(task_id)
+        if not self._is_operator or await self.bus.transact(lambda db: bool(stored.get(db, note))):
             with suppress(UnknownTask):
                 if self.task is None:
                     return await self.bus.handle(task_id, scope="roots")
@@ -109,7 +111,7 @@ class Caller:
         def write_and_note(db: Transaction) -> None:
             if write:
                 write(db)
-            db.put(_note(str(db.task_id)), True)
+            stored.put(db, _note(str(db.task_id)), {"opened": True})
 
         return write_and_note if self._is_operator else write
 

@@ -1,4 +1,4 @@
-"""The `delegate` tool: to a member of the team, to a role, or to a fork."""
+"""The `delegate` tool: to an agent of the team, to a role, or to a fork."""
 
 from typing import Annotated, Any, Literal
 
@@ -23,7 +23,7 @@ _ROLE_EXAMPLE = {
 
 
 class GivesWork(Arguments):
-    wait_seconds: Seconds = Field(WAIT, description="How long to wait for the answer.")
+    wait_seconds: Seconds = Field(WAIT, description="How long to wait for the result.")
     background: bool = Field(False, description="Return a receipt at once, without waiting.")
     idempotency_key: Key = None
 

@@ -13,7 +13,7 @@ from bus_agents.tools.caller import Caller, digest
 from bus_agents.tools.delegation import WAIT, Name
 from bus_agents.tools.relay_store import Leg, Relay, Slot
 from bus_agents.tools.results import Json, ToolError, clip, missing_fields, quoted
-from bus_agents.tools.views import PAGE, answer_in, task_view, why, words_of
+from bus_agents.tools.views import PAGE, result_in, task_view, why, words_of
 
 COMPLETE_WAIT = 5
 _MAX_RESULTS = 3 * PAGE
@@ -161,7 +161,7 @@ def _text_of(call: RelayAutochat, relay: Relay) -> str:
 
 
 def _handed_on(status: Status) -> str:
-    said = answer_in(status) if status.state is State.COMPLETED else why(status, PAGE)
+    said = result_in(status) if status.state is State.COMPLETED else why(status, PAGE)
     words = quoted(words_of(status.agent, clip(said, _MAX_HANDED_ON)))
     return f"Result of the previous agent ({status.state.value}):\n{words}"
 

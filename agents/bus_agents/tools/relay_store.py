@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from bus import Transaction
+from bus_agents import stored
 from bus_agents.tools.caller import digest
 from bus_agents.tools.results import ToolError
 
@@ -46,7 +47,7 @@ class Slot:
         return f"tools/relays/{digest(self.scope)}"
 
     def read(self, db: Transaction) -> Relay | None:
-        return _relay(db.get(self._name))
+        return _relay(stored.get(db, self._name))
 
     def open(self, db: Transaction, given: Relay, leg: Leg | None = None) -> Relay:
         """Makes the relay if it is unknown. A known one keeps all it has, and fills its blanks."""
@@ -60,7 +61,7 @@ class Slot:
             if len(relay.legs) >= MAX_TASKS:
                 raise ToolError("RELAY_FULL", f"a relay holds {MAX_TASKS} tasks; complete this one")
             relay.legs.append(leg)
-        db.put(self._name, relay.model_dump())
+        stored.put(db, self._name, relay.model_dump())
         return relay
 
     def point_at(self, db: Transaction, key: str | None, task_id: str) -> Relay | None:
@@ -68,36 +69,39 @@ class Slot:
         relay = self.read(db)
         if relay and (leg := relay.leg_of(key)) and leg.task_id != task_id:
             leg.task_id = task_id
-            db.put(self._name, relay.model_dump())
+            stored.put(db, self._name, relay.model_dump())
         return relay
 
     def removed_by(self, db: Transaction, key: str | None) -> Relay | None:
-        return _relay(db.get(self._remains(key))) if key else None
+        return _relay(stored.get(db, self._remains(key))) if key else None
 
     def remove(self, db: Transaction, key: str | None) -> Relay:
         """What it held stays under the call's key: a crash may yet lose the call's result."""
         if removed := self.removed_by(db, key):
             return removed
         relay = self.read(db) or Relay()
-        db.put(self._name, None)
-        db.put(
-            self._index, [name for name in db.get(self._index, []) if name != self._name] or None
-        )
+        stored.put(db, self._name, None)
+        others = self._others(db)
+        stored.put(db, self._index, {"relays": others} if others else None)
         if key:
-            db.put(self._remains(key), relay.model_dump())
+            stored.put(db, self._remains(key), relay.model_dump())
         return relay
 
     def _remains(self, key: str | None) -> str:
         return f"{self._name}/{digest(key)}"
 
     def _count_in(self, db: Transaction) -> None:
-        names = db.get(self._index, [])
+        names = self._others(db)
         if len(names) >= MAX_RELAYS:
-            names = [name for name in names if db.get(name)]  # Some may have expired.
+            names = [name for name in names if stored.get(db, name)]  # Some may have expired.
         if len(names) >= MAX_RELAYS:
             raise ToolError("TOO_MANY_RELAYS", f"you have {MAX_RELAYS} relays; complete one first")
-        db.put(self._index, [*(name for name in names if name != self._name), self._name])
+        stored.put(db, self._index, {"relays": [*names, self._name]})
+
+    def _others(self, db: Transaction) -> list[str]:
+        names = stored.get(db, self._index).get("relays", ())
+        return [name for name in names if name != self._name]
 
 
-def _relay(stored: object) -> Relay | None:
-    return None if stored is None else Relay.model_validate(stored)
+def _relay(fields: stored.Fields) -> Relay | None:
+    return Relay.model_validate(fields) if fields else None

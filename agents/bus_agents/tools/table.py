@@ -21,7 +21,8 @@ class Tool:
     example: Json
 
     def definition(self, without: Collection[str]) -> Definition:
-        return Definition(self.name, self.description, schema_of(self.arguments, without))
+        parameters = schema_of(self.arguments, without)
+        return Definition(name=self.name, description=self.description, parameters=parameters)
 
 
 TABLE = (
@@ -34,7 +35,7 @@ TABLE = (
     ),
     Tool(
         "delegate",
-        "Give a task to another agent. Returns its answer, or, if it is not done in time, a "
+        "Give a task to another agent. Returns its result, or, if it is not done in time, a "
         "receipt with a task_id for read_task. Running out of time cancels nothing.",
         delegation.Delegate,
         delegation.delegate,
@@ -42,7 +43,7 @@ TABLE = (
     ),
     Tool(
         "read_task",
-        "Get the state of a task that you delegated, with its answer or its open questions.",
+        "Get the state of a task that you delegated, with its result or its open questions.",
         team.ReadTask,
         team.read_task,
         {"task_id": EXAMPLE_ID, "wait_seconds": 30},
@@ -50,7 +51,7 @@ TABLE = (
     Tool(
         "message_agent",
         "Send a message about a task that you delegated: it steers a running task, or follows up "
-        "an ended one under a new task_id. Returns an answer or a receipt, as delegate does.",
+        "an ended one under a new task_id. Returns a result or a receipt, as delegate does.",
         team.MessageAgent,
         team.message_agent,
         {"task_id": EXAMPLE_ID, "message": "Make it shorter."},

@@ -21,7 +21,7 @@ class ListAgents(Arguments):
 class ReadTask(Arguments):
     task_id: TaskId
     wait_seconds: Seconds = Field(0, description="How long to wait for it to end.")
-    offset: int = Field(0, ge=0, description="Where to go on reading a long answer.")
+    offset: int = Field(0, ge=0, description="Where to go on reading a long result.")
 
 
 class MessageAgent(GivesWork):

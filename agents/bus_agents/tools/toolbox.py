@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from bus import Bus, SetupError, Task
+from bus_agents import stored
 from bus_agents.tools.arguments import Arguments, Definition, parse
 from bus_agents.tools.caller import Caller, Offspring, digest, place_in
 from bus_agents.tools.results import Json, Result, ToolError, clip, failure, success
@@ -93,12 +94,13 @@ class Toolbox:
         return [team_tool(self, definition) for definition in self.definitions]
 
     async def _in_task(self, task: Task, tool: Tool, call: Arguments) -> Result:
-        async def step() -> Any:
-            return await self._run(tool, call, task.step_key)
+        async def step() -> stored.Fields:
+            return {"result": await self._run(tool, call, task.step_key)}
 
         if call.place is None:
             return await self._run(tool, call, None)
-        result: Result = await task.step(f"{tool.name} {place_in(task, call.place)}", step)
+        name = f"{tool.name} {place_in(task, call.place)}"
+        result: Result = (await stored.step(task, name, step))["result"]
         return result
 
     async def _run(self, tool: Tool, call: Arguments, key: str | None) -> Result:

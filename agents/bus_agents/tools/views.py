@@ -19,7 +19,7 @@ def words_of(agent: str, text: str) -> Json:
     return {"from_agent": agent, "notice": _NOTICE, "words": text}
 
 
-def answer_in(status: Status) -> str:
+def result_in(status: Status) -> str:
     value = status.value
     return value if isinstance(value, str) else orjson.dumps(value).decode()
 
@@ -27,10 +27,10 @@ def answer_in(status: Status) -> str:
 def task_view(status: Status, *, offset: int = 0, room: int = PAGE) -> Json:
     view: Json = {"task_id": status.id, "agent": status.agent, "state": status.state.value}
     if status.state is State.COMPLETED:
-        answer, end = answer_in(status), offset + room
-        view["answer"] = words_of(status.agent, answer[offset:end])
-        if len(answer) > end:
-            view["more"] = f"{len(answer) - end} characters remain: read_task with offset {end}"
+        result, end = result_in(status), offset + room
+        view["result"] = words_of(status.agent, result[offset:end])
+        if len(result) > end:
+            view["more"] = f"{len(result) - end} characters remain: read_task with offset {end}"
     elif error := status.error:
         view["failure"] = {
             "code": clip(error.code, 60),
@@ -46,7 +46,7 @@ def task_view(status: Status, *, offset: int = 0, room: int = PAGE) -> Json:
 
 
 def outcome_view(status: Status, *, in_task: bool) -> Json:
-    """For a call that gave work: its answer, a receipt, or the error that ended it."""
+    """For a call that gave work: its result, a receipt, or the error that ended it."""
     if error := status.error:
         said = f"task {status.id} is {status.state.value}. {status.agent} reports ({_NOTICE}): "
         about = {"task_id": status.id, "agent": status.agent, "state": status.state.value}
@@ -55,9 +55,9 @@ def outcome_view(status: Status, *, in_task: bool) -> Json:
         raise ToolError(f"TASK_{status.state.name}", said + reason, about=about)
     if status.done:
         return task_view(status)
-    advice = "It goes on; do not send it again. Get its answer with read_task."
+    advice = "It goes on; do not send it again. Get its result with read_task."
     if status.prompts:
-        advice = "It waits for a person to answer its question. Get its answer with read_task."
+        advice = "It waits for a person to answer its question. Get its result with read_task."
     if in_task:
         advice += " It is canceled if you finish first."
     return task_view(status) | {"next": advice}
@@ -100,5 +100,5 @@ def _question(prompt: Prompt, room: int) -> Json:
     return {
         "question_id": prompt.id,
         **words_of(clip(prompt.agent, 64), clip(prompt.question, room // 2)),
-        "choices": [b for b, size in zip(buttons, sizes, strict=True) if size <= room // 2],
+        "buttons": [b for b, size in zip(buttons, sizes, strict=True) if size <= room // 2],
     }

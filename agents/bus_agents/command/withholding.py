@@ -1,0 +1,54 @@
+"""Which of the agent's own variables its program does not get, and how its author finds out."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+log = logging.getLogger("bus")
+# Not TOKENS, which are counted, nor GIT_CONFIG_KEY_n, without which git does not start.
+_SECRET = re.compile(
+    r"(?:TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY"
+    r"|(?<![A-Z])(?<!GIT_CONFIG_)KEYS?)(?![A-Z])"
+)
+
+
+def looks_secret(name: str) -> bool:
+    return name.startswith("BUS_") or bool(_SECRET.search(name.upper()))
+
+
+class Secrets:
+    """`passed` and `withheld` are names or globs, and `passed` wins."""
+
+    def __init__(self, agent: str, passed: Collection[str], withheld: Collection[str]) -> None:
+        self._agent = agent
+        self._passed = passed
+        self._withheld = withheld
+        self._said: set[int] = set()
+
+    def names(self) -> list[str]:
+        return sorted(
+            name
+            for name in os.environ
+            if (looks_secret(name) or _among(name, self._withheld))
+            and not _among(name, self._passed)
+        )
+
+    def say_once(self, names: Sequence[str], *, failed: bool = False) -> None:
+        """At the first run, and at the first failure as a warning, which shows with no set-up."""
+        level = logging.WARNING if failed else logging.INFO
+        if names and level not in self._said:
+            self._said.add(level)
+            message = "the program of %s %s without %s; list any that it needs in pass_env"
+            log.log(level, message, self._agent, "failed" if failed else "runs", ", ".join(names))
+
+
+def note_on(names: Sequence[str], output: str) -> str:
+    """For a failed run's stderr. The caller learns only of names that the program has printed."""
+    missed = [n for n in names if n in output and re.search(rf"\b{re.escape(n)}\b", output)]
+    return f"\n[withheld, as not in the agent's pass_env: {', '.join(missed)}]\n" if missed else ""
+
+
+def _among(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

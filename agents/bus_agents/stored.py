@@ -1,0 +1,58 @@
+"""How the ready-made agents keep things in a ledger, where no migration reaches them.
+
+Each value and each step's result is a record: an object with named fields and a version. A reader
+ignores the fields that it does not know, and gives a default to any that was added later. So a new
+field needs no new version; only a change that an older release would misread does.
+"""
+
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from bus import SetupError, Task, Transaction
+
+Fields = dict[str, Any]
+VERSION = 1
+NEWER = "ledger_newer"
+_PREFIX = "bus/"  # Reserved: applications keep their own values in the same ledger.
+
+
+def record(fields: Fields) -> Fields:
+    return {"v": VERSION, **fields}
+
+
+def read(stored: Fields) -> Fields:
+    if stored["v"] > VERSION:
+        raise SetupError(
+            f"the ledger holds a ready-made agent's record of version {stored['v']}, and this "
+            f"release reads up to {VERSION}; upgrade amqp-agent-bus",
+            code=NEWER,
+        )
+    return {name: value for name, value in stored.items() if name != "v"}
+
+
+def only(names: Collection[str], fields: Fields) -> Fields:
+    """For a constructor, which would refuse a later release's field."""
+    return {name: value for name, value in fields.items() if name in names}
+
+
+def get(db: Transaction, key: str) -> Fields:
+    """Empty if there is none."""
+    stored = db.get(_PREFIX + key)
+    return {} if stored is None else read(stored)
+
+
+def put(db: Transaction, key: str, fields: Fields | None) -> None:
+    """`None` removes it."""
+    db.put(_PREFIX + key, None if fields is None else record(fields))
+
+
+async def step(
+    task: Task, name: str, work: Callable[[], Awaitable[Fields]], *, inherited: bool = True
+) -> Fields:
+    """`inherited` says whether the retry of a failed task may keep this step's result."""
+
+    async def run(*_: str) -> Any:
+        return record(await work())
+
+    # A retry has another id, and keeps only the steps whose arguments are the same.
+    return read(await task.step(name, run, *([] if inherited else [task.id])))
