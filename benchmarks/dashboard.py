@@ -32,7 +32,7 @@ ROUTES = (
     "api/overview",
     "api/overview?window=24h",
     "api/queues",
-    "api/questions",
+    "api/prompts",
     "api/tasks",
     "api/tasks?page=1000",
     "api/tasks?stuck=1",

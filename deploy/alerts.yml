@@ -35,7 +35,7 @@ groups:
           action: Run `bus agents resume`, unless it is meant to stay so.
 
       - alert: BusBacklog
-        expr: bus_team_queue_ready{kind="tasks"} > 100 unless on (team, agent) bus_team_agent_paused == 1
+        expr: bus_team_queue_messages_ready{kind="tasks"} > 100 unless on (team, agent) bus_team_agent_paused == 1
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -94,8 +94,8 @@ groups:
 
       - alert: BusTasksFailing
         expr: |
-          sum by (team, agent) (rate(bus_agent_tasks_total{state=~"failed|rejected"}[15m]))
-            / sum by (team, agent) (rate(bus_agent_tasks_total[15m])) > 0.2
+          sum by (team, agent) (rate(bus_agent_tasks_ended_total{state=~"failed|rejected"}[15m]))
+            / sum by (team, agent) (rate(bus_agent_tasks_ended_total[15m])) > 0.2
         for: 10m
         labels: {severity: warning}
         annotations:

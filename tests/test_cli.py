@@ -59,6 +59,8 @@ async def test_a_broken_added_command_fails_alone(added_commands):
         (["ask", "worker"], "TEXT"),
         (["ask", "worker", "x", "--data", "{"], "not JSON"),
         (["ask", "worker", "x", "--deadline", "nan"], "--deadline"),
+        (["result", "abcd", "--timeout", "4000d"], "'--timeout': give at most 3650 d"),
+        (["tasks", "--limit", "0"], "'--limit': 0 is not in the range"),
         (["ask", "worker", "x", "--key", "\udcff"], "argument 5 is not UTF-8"),
         (["agents", "amqp://me:s3cret@127.0.0.1/"], "me:***@"),
     ],
@@ -79,7 +81,7 @@ async def test_a_broker_that_cannot_be_used_is_one_line(rabbitmq, command, fault
             "nothing is listening": f"amqp://me:s3cret@127.0.0.1:{deaf.getsockname()[1]}/",
         }[fault]
         ran = await bus(*command, "--url", url, env={"PYTHONPATH": str(AGENTS.parents[1])})
-    assert fault in ran.failed()
+    assert fault in ran.failed(75 if fault == "nothing is listening" else 1)
     assert f":{urlsplit(url).password}@" not in ran.err
     assert "s3cret" not in ran.err
 

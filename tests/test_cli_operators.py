@@ -163,7 +163,7 @@ async def test_an_agent_is_forgotten_only_once_it_holds_no_work(rabbitmq):
         async with connect(agents=[asker]):
             await handle.answer(prompt.id, "yes")
             await handle.result()
-        assert "is forgotten" in (await bus("agents", "forget", "Asker")).err
+        assert "is retired" in (await bus("agents", "forget", "Asker")).err
         assert await team.directory() == []
         assert await queue_state(f"bus.{rabbitmq}.inbox.asker") is None
         for target in "asker", "skill:asking":

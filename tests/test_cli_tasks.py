@@ -63,7 +63,7 @@ async def test_a_failure_is_one_harmless_line(team):
         (["ask", "wroker", "x"], b"", "did you mean 'worker'"),
         (["ask", "worker", "-"], b"\xff", "not UTF-8"),
         (["ask", "worker", "-", "--tuning", "message_bytes=9"], b"0123456789", "over 9 bytes"),
-        (["ask", "worker", "hold job", "--deadline", "0.5"], b"", "deadline passed"),
+        (["ask", "worker", "hold job", "--deadline", "0.01m"], b"", "deadline passed"),
         (["ask", "worker", "spend 5", "--turns", "1"], b"", "turns"),
         (["ask", "worker", "spend 5", "--tokens", "4"], b"", "tokens"),
         (["result", "abc123"], b"", "no task"),

@@ -59,7 +59,7 @@ async def test_an_offline_agent_is_one_finding_and_shows_in_the_metrics(team):
         ("broker_connected",): 1,
         ("agent_replicas", "absent"): 0,
         ("agent_replicas", "lead"): 1,
-        ("queue_ready", "absent", "tasks"): 1,
+        ("queue_messages_ready", "absent", "tasks"): 1,
         ("queue_unserved", "absent", "tasks"): 1,
         ("tasks_stuck", "lead"): 1,
         ("tasks_ended_total", "worker", "completed"): 1,
@@ -129,7 +129,7 @@ async def test_a_childs_questions_are_answered_in_turn_until_it_goes_offline(tea
 
     async def asked(words):
         async def found():
-            return [q for q in (await web.get("questions"))["questions"] if q["question"] == words]
+            return [q for q in (await web.get("prompts"))["prompts"] if q["question"] == words]
 
         return (await eventually(found))[0]
 

@@ -135,7 +135,7 @@ async def test_questions_take_buttons_and_text_that_outlives_a_refresh(page):
         await web.until(questions=1)
         free = await web.bus.delegate("asker", "Which colour?")
         await web.until(questions=2)
-        await page.goto(f"{web.url}/?view=questions")
+        await page.goto(f"{web.url}/?view=prompts")
         field = page.get_by_label("Your answer")
         await field.press_sequentially("deep")
         hidden = await web.bus.delegate("discreet", "Pay Ada?", data=["Pay"])

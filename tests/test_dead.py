@@ -12,7 +12,15 @@ from aio_pika import Message
 
 from bus import Agent, AgentMessage, Budget, Refused, Retry, add_log_fields, connect
 from bus.ops import dead
-from bus.ops.dead import Selection, causes, find_dead, list_dead, purge_dead, replay_dead
+from bus.ops.dead import (
+    Selection,
+    causes,
+    find_dead,
+    list_dead,
+    newest_dead,
+    purge_dead,
+    replay_dead,
+)
 from bus.payloads import ExecutionContext, ExecutionRequest
 from bus.runtime.connection import session_of
 from bus.wire.parcels import Parcel, dead_letter, parcel_for
@@ -102,8 +110,9 @@ async def test_letters_are_grouped_and_filtered_and_keep_their_refs(any_broker):
         assert (largest.first, largest.last) == (letters[0].at, letters[3].at)
         assert [cause.count for cause in others] == [1, 1]
         for selection, expected in [
-            (Selection(agent="Other"), [1]),
-            (Selection(agent="sink", reason="malformed"), [2]),
+            (Selection(agents=("Other",)), [1]),
+            (Selection(agents=("sink",), reasons=("malformed",)), [2]),
+            (Selection(agents=("sink", "other"), reasons=("malformed", "x")), [2]),
             (Selection(after=time.time() - 100, before=time.time() - 15), [1, 2]),
             (Selection((str(message.id)[:8].upper(), letters[1].ref[:8])), [0, 1, 3]),
             (Selection(("",)), []),
@@ -257,7 +266,8 @@ async def test_a_long_queue_is_listed_whole_and_purged_exactly(rabbitmq):
         letters, total = await list_dead(team, 5000)
         assert (total, sorted(int(each.body) for each in letters)) == (2100, list(range(2100)))
         assert [each.at for each in letters] == sorted(each.at for each in letters)
-        assert await purge_dead(team, [each.ref for each in letters[::2]] + ["absent"]) == 1050
+        purged = await purge_dead(team, [each.ref for each in letters[::2]] + ["absent"])
+        assert purged == [True] * 1050 + [False]
         assert (await list_dead(team, 5000))[0] == letters[1::2]
 
 
@@ -298,10 +308,10 @@ async def test_the_commands_keep_bytes_and_show_them_as_text(rabbitmq):
     assert rows[1][:3] == ["2", "worker", "malformed"]
     assert ["worker", "malformed", "[b]\\x1b[2J"] in [row[1:4] for row in rows]
     *ours, odd = json.loads((await bus("dead", "list", "--json")).succeeded())
-    text, binary = sorted(ours, key=lambda row: row["id"] != odd_id)
+    text, binary = sorted(ours, key=lambda row: row["message_id"] != odd_id)
     assert (text["body"], text["body_encoding"]) == ("{é\x1b\r\n", "utf-8")
     assert (b64decode(binary["body"]), binary["body_encoding"]) == (b"\xff\x00", "base64")
-    assert (odd["reason"], odd["time"], odd["body"]) == ("unknown", None, "odd")
+    assert (odd["reason"], odd["died_at"], odd["body"]) == ("unknown", None, "odd")
     assert (await bus("dead", "show", text["ref"], "--body")).succeeded() == "{é\x1b\r\n"
     with Terminal("dead", "show", text["ref"][:6]) as terminal:
         assert await terminal.exit_code() == 0
@@ -332,3 +342,22 @@ async def test_a_poison_task_is_replayed_under_the_id_that_is_printed(rabbitmq, 
         assert new_id != str(request.id)
         assert await (await team.handle(new_id)).result() == "hello"
     assert await queue_state(f"bus.{rabbitmq}.dead") == (1, 0)
+
+
+async def test_the_newest_letters_have_their_bodies_whatever_came_before(memory, monkeypatch):
+    monkeypatch.setattr(dead, "_BODY_BYTES", 3000)
+    async with connect() as team:
+        await post(team, *(letter(team, b"%d" % n * 2000, age=90 - 9 * n) for n in range(3)))
+        found, matches = await newest_dead(team, Selection(), 1)
+        assert ([each.body for each in found.letters], matches) == ([b"2" * 2000], 3)
+        assert len((await newest_dead(team, Selection(), None))[0].letters) == 3
+
+
+async def test_a_repeated_filter_adds_to_the_choice_and_a_purge_gives_a_row_each(rabbitmq):
+    async with connect() as team:
+        await post(team, *(letter(team, b"x", agent) for agent in "abc"))
+        refs = {each.agent: each.ref for each in await dead_letters(team, 3)}
+        ran = await bus("dead", "purge", "--agent", "a", "--agent", "b", "--yes", "--json")
+        rows = json.loads(ran.succeeded())
+        assert {row["ref"]: row["ok"] for row in rows} == {refs["a"]: True, refs["b"]: True}
+        assert [each.agent for each in (await list_dead(team))[0]] == ["c"]

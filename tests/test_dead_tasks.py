@@ -20,7 +20,7 @@ from bus.wire.parcels import Parcel
 from bus.wire.task import Assignment, Hop
 from programs.cli_agents import single, worker
 from programs.cli_driver import UUID, bus
-from programs.dashboard_team import site
+from programs.dashboard_team import leave_offline, site
 from support import agent_with, dead_letters, eventually
 from test_dead import bare_task, letter, post, replay_all
 
@@ -80,9 +80,10 @@ async def test_a_canceled_task_runs_again_only_by_force(rabbitmq):
         await post(team, letter(team, child_request(parent.id), "worker", "expired", lane="tasks"))
         (stayed,) = await replay_all(team, 1)
         assert (stayed.ok, "was canceled" in stayed.outcome) == (False, True)
-        ran = await bus("dead", "replay", "--newer-than", "1h", "--force", "--yes")
+        ran = await bus("dead", "replay", "--newer-than", "1h", "--force", "--yes", "--as", "ops")
         assert (ran.code, "paid for again" in ran.err) == (0, True)
-        assert await (await team.handle(UUID.search(ran.out)[0])).result() == "hello"
+        handle = await team.handle(UUID.search(ran.out)[0])
+        assert (await handle.result(), (await handle.status()).caller) == ("hello", "ops")
 
 
 async def test_a_child_that_opens_anew_keeps_its_trees_budget(memory):
@@ -104,11 +105,30 @@ async def test_a_replay_begun_on_the_page_and_ended_by_the_command_opens_one_tas
         await post(command, same)
         refs = [each.ref for each in await dead_letters(command, 1)]
         assert (await web.http.post("/api/dead/replay", json={"refs": refs})).json()["ok"]
-        await web.until(tasks=1)
+        await web.until(tasks=1, open=0)
         (first,) = (await web.get("tasks"))["tasks"]
         await post(command, same)
         (again,) = await replay_dead(command, refs)
-    assert again.task_id == first["id"]
+    assert (first["caller"], again.ok, again.task_id) == ("dashboard", True, first["id"])
+
+
+async def test_a_letter_stays_while_another_callers_task_for_it_is_not_taken(memory):
+    await leave_offline("away")
+    async with connect(name="ann") as ann, connect(name="bob") as bob:
+        same = letter(ann, bare_task("hello"), "away", "poison", lane="tasks")
+        await post(ann, same)
+        (first,) = await replay_all(ann, 1)
+
+        async def is_in_the_events():
+            await (reader := await Reader.open(bob)).read_back()
+            return first.task_id in reader.history.tasks
+
+        await eventually(is_in_the_events)
+        await post(ann, same)
+        (stayed,) = await replay_all(bob, 1)
+        assert (stayed.ok, "--as ann" in stayed.outcome) == (False, True)
+        (finished,) = await replay_all(ann, 1)
+        assert (finished.ok, finished.task_id) == (True, first.task_id)
 
 
 @pytest.mark.parametrize("force", [False, True])

@@ -86,7 +86,7 @@ async def test_a_tree_shows_its_steps_tokens_and_first_cause(any_broker):
     ]
     assert [(s["name"], s["error"]) for s in rows[2]["steps"]] == [
         ("think", None),
-        ("parse", "ValueError"),
+        ("parse", {"code": "ValueError"}),
     ]
     assert rows[0]["error"]["message"].startswith("leaf: ValueError: invalid literal")
     assert {(r["state"], r["attempts"], r["why"]) for r in rows} == {("failed", 1, None)}
@@ -157,7 +157,7 @@ def rows_of(events, now, top=1):
     [
         (event(1, "admitted", 100), 400),
         (event(1, "working", 100, seq=1, attempt=1), 400),
-        (event(1, "question", 100, prompt=9), 400),
+        (event(1, "prompt", 100, prompt=9), 400),
         (event(1, "step-running", 100, step="s"), 400),
         (event(1, "sleep", 100, until=1000), 1300),
         (event(1, "canceling", 100), 110),
@@ -184,7 +184,7 @@ STORY = [
     event(1, "step", 8, step="s", text="search", attempt=2, seconds=3),
     event(1, "usage", 8, tokens=5),
     event(1, "usage", 9, tokens=8),
-    event(1, "question", 10, prompt=7, text="first?"),
+    event(1, "prompt", 10, prompt=7, text="first?"),
     event(1, "input-required", 10, seq=2, attempt=2),
     event(1, "answered", 11, prompt=7),
     event(1, "working", 11, seq=3, attempt=2),
@@ -201,7 +201,7 @@ STORY = [
 def test_events_add_up_the_same_in_any_order_and_twice(shuffled):
     top, failed, held = expected = rows_of(STORY, 20)
     assert (top["state"], top["attempts"], top["tokens"], top["prompts"]) == ("working", 2, 12, [])
-    assert [step["error"] for step in top["steps"]] == ["interrupted", None]
+    assert [step["error"] for step in top["steps"]] == [{"code": "interrupted"}, None]
     assert (failed["state"], held["waits_for"]) == ("failed", "admission")
     assert rows_of(shuffled, 20) == expected
 
@@ -210,7 +210,7 @@ TAKEOVER = [
     *STORY[:12],
     event(1, "step-running", 13, step="t", attempt=2),
     event(1, "usage", 21, tokens=5, epoch=2),
-    event(1, "question", 22, prompt=7, text="first?", epoch=2),
+    event(1, "prompt", 22, prompt=7, text="first?", epoch=2),
     event(1, "input-required", 22, seq=10**9 + 2, attempt=1, epoch=2),
 ]
 
@@ -219,7 +219,7 @@ TAKEOVER = [
 @given(st.permutations(TAKEOVER * 2))
 def test_a_task_that_ran_in_two_ledgers_shows_the_cost_of_both(shuffled):
     (task,) = rows_of(shuffled, 30)
-    assert (task["attempts"], task["tokens"], task["waits_for"]) == (3, 13, "question")
+    assert (task["attempts"], task["tokens"], task["waits_for"]) == (3, 13, "prompt")
     assert len(task["prompts"]) == 1
 
 

@@ -383,6 +383,7 @@ def test_the_commands(tmp_path, monkeypatch):
     monkeypatch.setenv("BUS_TEAM", "Shop")
     assert "BUS_TEAM=shop" in team("init", tmp_path, "a", "b").stderr
     team("add", tmp_path, "c", "--role", "dev", "--skill", "sql", "--description", "\x1b[2J[b]")
+    assert "no public key" in str(team("add", tmp_path, "d", "--public-key", "x").exception)
     warnings = team("link", tmp_path, "a", "role:dve").stderr
     assert "no member has role:dve" in warnings
     assert "everyone may still call" in warnings

@@ -92,15 +92,36 @@ def _has_status(bus, name, status):
     return (name, status) in [(a.name, a.status) for a in session_of(bus).directory.agents()]
 
 
-async def test_a_task_whose_owner_is_away_names_it_and_stays_held(memory):
-    async with connect(agents=[agent_with("worker", worker)]) as bus, watching(bus) as tree:
+@pytest.mark.parametrize("hide_text", [False, True])
+async def test_a_task_whose_owner_is_away_names_it_and_stays_held(memory, hide_text):
+    agent = agent_with("worker", worker, hide_text=hide_text)
+    async with connect(agents=[agent]) as bus, watching(bus) as tree:
         async with bus.owner("planner") as owner:
             names = {"instance": "i", "assignment": "a", "participant": "p"}
             task_id = str((await owner.start("worker", "hang", **names)).task_id)
             await tree(task_id, in_steps(1))
         (row,) = await tree(task_id, lambda row, _: row["waits_for"] == "owner")
-        assert ("planner" in row["why"], "start its owner planner" in row["fix"]) == (True, True)
+        assert ("its owner" if hide_text else "planner") in row["why"]
+        assert row["fix"].startswith("start its owner planner")
         assert (await says(bus, task_id, Signal.RESUME)).startswith("it is still held")
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "words", "fix"),
+    [("own", "paused", "paused", "bus resume"), ("owner", "owner", "held", "start its owner")],
+)
+def test_the_source_of_a_pause_is_known_without_its_text(source, kind, words, fix):
+    story = [
+        event(1, "submitted", 0, deadline=9000),
+        event(1, "paused", 2, seq=2, code=source),
+        event(2, "submitted", 1, parent=1, deadline=9000),
+        event(2, "paused", 2, seq=2, code="above"),
+    ]
+    top, child = rows_of(story, 20)
+    assert (top["waits_for"], top["why"].startswith(f"it is {words}")) == (kind, True)
+    assert child["why"].startswith("it is paused with its parent")
+    assert fix in top["fix"]
+    assert child["fix"] == top["fix"]
 
 
 async def test_a_paused_agent_is_a_warning_and_explains_its_queue(memory, monkeypatch):

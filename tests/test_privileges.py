@@ -241,7 +241,7 @@ async def test_only_an_operator_reads_dead_letters(site):
             assert await refused(site.url("spy"), attempt), use
         with pytest.raises(SetupError, match="refused access"):
             await dead_letters(spy, 1)
-        assert await purge_dead(operator, [letter.ref for letter in letters]) == len(letters)
+        assert all(await purge_dead(operator, [letter.ref for letter in letters]))
 
 
 async def test_serving_under_the_login_of_another_is_one_clear_error(site):

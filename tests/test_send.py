@@ -1,6 +1,7 @@
 """`bus send`."""
 
 import json
+import socket
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,9 @@ from bus import Agent, AgentMessage, InvalidMessage, NoRoute, Tuning, connect
 from bus.cli.send import MAX_FILE_BYTES
 from bus.ops.envelopes import entries_in
 from bus.ops.sending import Batch
+from bus.ops.unknown import unknown_fields, with_unknown_fields
 from programs.cli_driver import bus
-from support import eventually
+from support import amqp, eventually
 
 LINES = (Path(__file__).parent / "data" / "messages.jsonl").read_bytes().decode()
 DOCUMENTS = [json.loads(line) for line in LINES.split("\n") if line]
@@ -99,6 +101,44 @@ async def test_the_command_sends_all_or_nothing(rabbitmq, tmp_path):
         ran = await bus("send", "-", "--restamp", "--topic", "news", stdin=good.encode("utf-16"))
         await eventually(lambda: len(heard) >= 2)
     assert heard == list(zip(ran.succeeded().split(), [None, "news"], strict=True))
+
+
+def test_no_reference_message_has_an_unknown_field():
+    for entry in entries_in(LINES.encode()):
+        message = AgentMessage.from_json(entry.body)
+        assert unknown_fields(message, entry.body) == []
+        assert AgentMessage.from_json(with_unknown_fields(message, entry.body).to_json()) == message
+
+
+def test_each_unknown_field_is_named_once_and_the_list_is_bounded():
+    known = line(bus=None, payload={"custom": {"free": 1}})
+    odd = line(corelation_id=1, receivers=[{"agent_id": "sink", "colour": "red"}])
+    places = [remark.partition(": the bus")[0] for remark in batch(known + odd + odd).remarks]
+    assert places == ["line 2: receivers.0.colour", "line 2: corelation_id"]
+    *named, last = batch(line(**{f"field{n}": n for n in range(99)})).remarks
+    assert (len(named), last) == (20, "there are more such fields")
+
+
+async def test_unknown_fields_are_sent_as_they_are(rabbitmq):
+    async with connect(agents=[Agent("sink", roles=["drain"])]):
+        pass
+    payload = {"controlsignal": {"signal": "pause", "colour": "red"}}
+    odd = line("role:drain", msg_type="REQUEST", payload=payload, large=2**70 + 1)
+    ran = await bus("send", "-", "--restamp", stdin=odd.encode())
+    assert (ran.code, "stdin: line 1: large: the bus does not know" in ran.err) == (0, True)
+    async with amqp() as channel:
+        queue = await channel.get_queue(f"bus.{rabbitmq}.mail.sink")
+        sent = json.loads((await eventually(lambda: queue.get(fail=False))).body)
+    assert (sent["large"], sent["payload"]["ControlSignal"]["colour"]) == (2**70 + 1, "red")
+    assert (sent["msg_type"], sent["receivers"][0]["agent_id"]) == ("Request", "sink")
+
+
+async def test_a_broker_that_is_away_is_a_temporary_failure():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"amqp://127.0.0.1:{deaf.getsockname()[1]}/"
+        ran = await bus("send", "-", "--url", url, stdin=line().encode())
+    assert "nothing was sent" in ran.failed(75)
 
 
 async def test_input_is_bounded(memory):

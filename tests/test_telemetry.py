@@ -160,11 +160,11 @@ async def test_metrics_count_what_this_process_did(memory):
         await waiting.cancel()
         await probed.shows(
             {
-                ("tasks_total", "worker", "completed"): 2,
-                ("tasks_total", "worker", "failed"): 1,
-                ("tasks_total", "worker", "canceled"): 1,
-                ("tasks_total", "worker", "rejected"): 0,
-                ("tasks_total", "idle", "rejected"): 1,
+                ("tasks_ended_total", "worker", "completed"): 2,
+                ("tasks_ended_total", "worker", "failed"): 1,
+                ("tasks_ended_total", "worker", "canceled"): 1,
+                ("tasks_ended_total", "worker", "rejected"): 0,
+                ("tasks_ended_total", "idle", "rejected"): 1,
                 ("task_duration_seconds_count", "worker"): 4,
                 ("task_duration_seconds_bucket", "worker", "300.0"): 4,
                 ("steps_total", "worker", "completed"): 5,
@@ -196,7 +196,7 @@ async def test_a_task_whose_deadline_passed_with_no_process_is_counted(memory, t
             await Probed(first, agent).shows({("tasks_waiting", "worker"): 1})
         await eventually(lambda: time.time() > too_late)
         async with connect(agents=[agent], ledger=tmp_path) as second:
-            await Probed(second, agent).shows({("tasks_total", "worker", "failed"): 1})
+            await Probed(second, agent).shows({("tasks_ended_total", "worker", "failed"): 1})
         with pytest.raises(BusError, match="deadline"):
             await handle.result()
 

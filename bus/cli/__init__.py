@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from bus.cli.exits import CLOSED_PIPE, FAILED, Exit, interrupted
+from bus.cli.exits import CLOSED_PIPE, Exit, code_for, interrupted
 from bus.cli.logs import log_warnings
 from bus.cli.output import say
 from bus.cli.root import root
@@ -47,7 +47,7 @@ def _invoke(arguments: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise Exit("the output was closed before all of it was written", CLOSED_PIPE) from None
     except (BusError, OSError) as error:
-        raise Exit(str(error), FAILED) from None
+        raise Exit(str(error), code_for(error)) from None
 
 
 def _check_encoding(arguments: list[str]) -> None:

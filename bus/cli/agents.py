@@ -41,7 +41,11 @@ agents.add_command(resume_agent)
 @with_settings
 @agents.command()
 @click.argument("name")
-@click.option("--force", is_flag=True, help="Though it holds work: its messages go to `bus dead`.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Even if it has work: its open tasks fail, and its messages become dead letters.",
+)
 def forget(name: str, force: bool) -> None:
     """Retire an agent that has stopped: delete its queues and its entry in the directory."""
 
@@ -50,7 +54,7 @@ def forget(name: str, force: bool) -> None:
             return await forget_agent(bus, name, force=force)
 
     buried = Stopping().run(retire())
-    say(f"{name} is forgotten" + (f"; {buried:,} messages became dead letters" if buried else ""))
+    say(f"{name} is retired" + (f"; {buried:,} messages became dead letters" if buried else ""))
 
 
 @with_settings

@@ -6,7 +6,7 @@ from bus.cli.exits import Exit
 from bus.cli.following import how_to_answer
 from bus.cli.options import as_caller, as_json, task_id_argument, with_settings
 from bus.cli.output import one_line, write, write_json
-from bus.cli.questions import ask_person, at_terminal, chosen, shown
+from bus.cli.prompts import ask_person, at_terminal, chosen, shown
 from bus.cli.stopping import Stopping
 from bus.ops.reading import whole_id
 from bus.runtime.connect import connect
@@ -20,7 +20,9 @@ from bus.wire.task import Prompt
 @click.command()
 @task_id_argument
 @click.argument("value", required=False)
-@click.option("--prompt", "prompt_id", metavar="PROMPT_ID", help="Which, if several are open.")
+@click.option(
+    "--prompt", "prompt_id", metavar="PROMPT_ID", help="Which question, if several are open."
+)
 @as_caller
 @as_json
 def answer(

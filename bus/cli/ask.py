@@ -12,8 +12,9 @@ from bus.cli.options import (
     as_caller,
     as_json,
     command_line,
-    seconds,
+    length_of_time,
     task_id_argument,
+    whole_number,
     with_settings,
 )
 from bus.cli.output import write, write_json, write_text
@@ -33,12 +34,17 @@ from bus.wire.task import Budget
 @click.argument("target")
 @click.argument("text")
 @click.option("--key", metavar="K", help="The same key again gives the same task.")
-@click.option("--deadline", type=float, callback=seconds, metavar="S", help="Seconds it may take.")
+@click.option(
+    "--deadline",
+    callback=length_of_time,
+    metavar="TIME",
+    help="How long it may take, as in 90s or 2h.",
+)
 @as_caller
 @click.option("--detach", is_flag=True, help="Print the task's id, and do not wait.")
-@click.option("--data", metavar="JSON", help="The task's data.")
-@click.option("--turns", type=click.IntRange(1), metavar="N", help="The most tasks in its tree.")
-@click.option("--tokens", type=click.IntRange(1), metavar="N", help="The most tokens in its tree.")
+@click.option("--data", metavar="JSON", help="Structured input for the task.")
+@click.option("--turns", type=whole_number(1), metavar="N", help="The most tasks in its tree.")
+@click.option("--tokens", type=whole_number(1), metavar="N", help="The most tokens in its tree.")
 @as_json
 def ask(
     target: str,
@@ -52,7 +58,7 @@ def ask(
     tokens: int | None,
     as_json: bool,
 ) -> None:
-    """Give an agent a task, and print its answer.
+    """Give an agent a task, and print its result.
 
     TARGET is an agent's name, role:X or skill:X. A TEXT of - is read from stdin.
     """
@@ -84,10 +90,15 @@ def ask(
 @click.command()
 @task_id_argument
 @as_caller
-@click.option("--timeout", type=float, callback=seconds, metavar="S", help="Seconds to wait.")
+@click.option(
+    "--timeout", callback=length_of_time, metavar="TIME", help="How long to wait, as in 90s or 2h."
+)
 @as_json
 def result(task_id: str, caller: str | None, timeout: float | None, as_json: bool) -> None:
-    """Wait for a task, and print its answer."""
+    """Wait for a task, and print its result.
+
+    The start of an ID is enough.
+    """
     stopping = Stopping()
 
     async def find_and_follow() -> Status:

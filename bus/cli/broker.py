@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from bus.cli.options import as_json, whole_number
 from bus.settings import state_folder
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def broker() -> None:
 @broker.command()
 @click.option(
     "--port",
-    type=click.IntRange(1, 65535),
+    type=whole_number(1, 65535),
     metavar="N",
     help=f"The port on 127.0.0.1.  [default: {DEFAULT_PORT}]",
 )
@@ -47,7 +48,7 @@ def down() -> None:
 
 
 @broker.command()
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@as_json
 def status(as_json: bool) -> None:
     """Say whether the broker is up. Exits with 1 if it is down."""
     local = _local_broker()

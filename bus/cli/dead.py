@@ -7,16 +7,32 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
 from bus.cli.exits import Exit
-from bus.cli.options import as_json, command_line, length_of_time, with_settings
+from bus.cli.options import (
+    as_caller,
+    as_json,
+    command_line,
+    length_of_time,
+    whole_number,
+    with_settings,
+)
 from bus.cli.output import one_line, say, table_text, write, write_json, write_table, write_text
 from bus.cli.stopping import Stopping
 from bus.cli.watching import Listing, as_watch, show_listing
-from bus.ops.dead import DEFAULT_LIMIT, Found, Replayed, find_dead, purge_dead, replay_dead
+from bus.ops.dead import (
+    DEFAULT_LIMIT,
+    Found,
+    Replayed,
+    find_dead,
+    newest_dead,
+    purge_dead,
+    replay_dead,
+)
 from bus.ops.letters import DeadLetter, Selection, causes, is_named
 from bus.ops.words import iso, span
 from bus.runtime.connect import connect
@@ -33,8 +49,8 @@ _BUSY = "someone else is reading them; try again"
 @dataclass(frozen=True)
 class _Filters:
     ids: tuple[str, ...]
-    agent: str | None = None
-    reason: str | None = None
+    agents: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
     newer_than: float | None = None
     older_than: float | None = None
 
@@ -42,7 +58,7 @@ class _Filters:
         after, before = (
             None if age is None else time.time() - age for age in (self.newer_than, self.older_than)
         )
-        return Selection(self.ids, self.agent, self.reason, after, before)
+        return Selection(self.ids, self.agents, self.reasons, after, before)
 
 
 def _long_enough(_: click.Context, __: click.Parameter, ids: tuple[str, ...]) -> tuple[str, ...]:
@@ -58,8 +74,20 @@ def _with_filters(command: F) -> F:
         click.option(
             "--newer-than", **age, help="Only those that died within this time, as in 2h."
         ),
-        click.option("--reason", metavar="R", help="Only those with this reason."),
-        click.option("--agent", metavar="NAME", help="Only those that died at this agent."),
+        click.option(
+            "--reason",
+            "reasons",
+            multiple=True,
+            metavar="R",
+            help="Only those with this reason; may be repeated.",
+        ),
+        click.option(
+            "--agent",
+            "agents",
+            multiple=True,
+            metavar="NAME",
+            help="Only those that died at this agent; may be repeated.",
+        ),
         click.argument("ids", metavar="[ID]...", nargs=-1, callback=_long_enough),
     ):
         add(command)
@@ -71,7 +99,7 @@ def _with_confirmation(command: F) -> F:
         as_json,
         click.option("--yes", "-y", is_flag=True, help="Do not ask."),
         click.option("--dry-run", is_flag=True, help="Show the preview, and change nothing."),
-        click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the oldest N."),
+        click.option("--limit", type=whole_number(1), metavar="N", help="Only the oldest N."),
     ):
         add(command)
     return command
@@ -80,7 +108,7 @@ def _with_confirmation(command: F) -> F:
 @with_settings
 @click.group()
 def dead() -> None:
-    """Messages that could not be delivered or handled.
+    """Work on dead letters: messages that could not be delivered or handled.
 
     An ID is a letter's ref or its message's id, or the start of either.
     """
@@ -91,25 +119,24 @@ def dead() -> None:
 @_with_filters
 @click.option(
     "--limit",
-    type=click.IntRange(1),
+    type=whole_number(1),
     metavar="N",
-    help=f"The most letters to list.  [default: {_ROWS}, or {DEFAULT_LIMIT} with --json]",
+    help=f"Only the newest N.  [default: {_ROWS}, or all with --json]",
 )
 @as_json
 @as_watch
 def list_letters(limit: int | None, as_json: bool, watch: bool, **filters: Any) -> None:
-    """List the causes, and the newest letters. All stay in the queue."""
+    """List the causes, and the newest dead letters. All stay in the queue."""
 
     async def show_them(bus: Bus) -> None:
         async def read() -> Listing:
             selection = _Filters(**filters).selection()
             if as_json:
-                return _json_listing(await find_dead(bus, selection, limit=most), most)
-            return _table_listing(await find_dead(bus, selection, bodies=False), most)
+                return _json_listing(*await newest_dead(bus, selection, limit))
+            return _table_listing(await find_dead(bus, selection, bodies=False), limit or _ROWS)
 
         await show_listing(read, as_json=as_json, watch=watch)
 
-    most = limit or (DEFAULT_LIMIT if as_json else _ROWS)
     _connected(show_them, Stopping(exit_code=0 if watch else None))
 
 
@@ -119,7 +146,7 @@ def list_letters(limit: int | None, as_json: bool, watch: bool, **filters: Any) 
 @click.option("--body", "only_body", is_flag=True, help="Print the original bytes alone.")
 @as_json
 def show(ids: tuple[str, ...], only_body: bool, as_json: bool) -> None:
-    """Show all of one letter, with its body."""
+    """Show all of one dead letter, with its body."""
     if len(ids) > 1:
         raise click.UsageError("give one ID.")
     found = _connected(lambda bus: find_dead(bus, Selection(ids), limit=DEFAULT_LIMIT))
@@ -139,7 +166,7 @@ def show(ids: tuple[str, ...], only_body: bool, as_json: bool) -> None:
         write_text(text)
     else:
         facts = {name: v for name, v in _facts(letter).items() if not name.startswith("body")}
-        lines = [f"{name:<10}{one_line(str(v))}" for name, v in facts.items() if v is not None]
+        lines = [f"{name:<13}{one_line(str(v))}" for name, v in facts.items() if v is not None]
         write_text("\n".join([*lines, "", text]))
 
 
@@ -148,10 +175,17 @@ def show(ids: tuple[str, ...], only_body: bool, as_json: bool) -> None:
 @_with_filters
 @_with_confirmation
 @click.option("--force", is_flag=True, help="Also run tasks that were canceled, or completed.")
+@as_caller
 def replay(
-    limit: int | None, dry_run: bool, yes: bool, as_json: bool, force: bool, **filters: Any
+    limit: int | None,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    force: bool,
+    caller: str | None,
+    **filters: Any,
 ) -> None:
-    """Send letters again, with a new timestamp.
+    """Send dead letters again, with a new timestamp.
 
     A task that has ended opens anew, and its new id is printed. One that was canceled, or has
     completed, stays unless --force is given.
@@ -161,7 +195,8 @@ def replay(
         return
     stopping = Stopping()
     stopping.advice = "no letter is lost; run it again for the rest"
-    outcomes = _connected(lambda bus: replay_dead(bus, refs, force=force), stopping) if refs else []
+    work = partial(replay_dead, refs=refs, force=force)
+    outcomes = _connected(work, stopping, caller) if refs else []
     if as_json:
         write_json([asdict(outcome) for outcome in outcomes])
     else:
@@ -176,22 +211,24 @@ def replay(
 @_with_filters
 @_with_confirmation
 def purge(limit: int | None, dry_run: bool, yes: bool, as_json: bool, **filters: Any) -> None:
-    """Delete letters for good."""
+    """Delete dead letters for good."""
     refs = _agreed("purge", _Filters(**filters), limit, dry_run=dry_run, yes=yes, as_json=as_json)
     if refs is None:
         return
-    purged = _connected(lambda bus: purge_dead(bus, refs)) if refs else 0
+    outcomes = _connected(lambda bus: purge_dead(bus, refs)) if refs else []
     if as_json:
-        write_json({"purged": purged})
-    if purged < len(refs):
+        write_json([{"ref": ref, "ok": ok} for ref, ok in zip(refs, outcomes, strict=True)])
+    if (purged := sum(outcomes)) < len(refs):
         raise Exit(f"purged {purged:,} of {_letters(len(refs))}; the rest are gone, or {_BUSY}")
     if refs:
         say(f"purged {_letters(purged)}")
 
 
-def _connected(work: Callable[[Bus], Awaitable[T]], stopping: Stopping | None = None) -> T:
+def _connected(
+    work: Callable[[Bus], Awaitable[T]], stopping: Stopping | None = None, caller: str | None = None
+) -> T:
     async def run() -> T:
-        async with connect() as bus:
+        async with connect(name=caller) as bus:
             return await work(bus)
 
     return (stopping or Stopping()).run(run())
@@ -243,22 +280,22 @@ def _say_outcomes(outcomes: Sequence[Replayed]) -> None:
         say(f"collect with: {command_line('result', opened[0] if len(opened) == 1 else 'ID')}")
 
 
-def _json_listing(found: Found, limit: int) -> Listing:
-    remark = None
-    if found.unread:
-        fix = "raise --limit" if len(found.letters) >= limit else _BUSY
-        remark = f"showing {len(found.letters):,} of {found.total:,}; there are more: {fix}"
+def _json_listing(found: Found, matches: int) -> Listing:
+    remark = _left_out(found, len(found.letters), matches)
     return Listing([_facts(letter) for letter in found.letters], str, remark)
 
 
-def _table_listing(found: Found, limit: int) -> Listing:
-    letters, remark = found.letters, None
+def _left_out(found: Found, listed: int, matches: int) -> str | None:
     if found.unread:
-        remark = f"{found.unread:,} of {found.total:,} are left out: {_BUSY}"
-    elif not letters:
-        remark = _none(found)
-    elif len(letters) > limit:
-        remark = f"listed the newest {limit:,} of {len(letters):,}; raise --limit for more"
+        return f"{found.unread:,} of {found.total:,} are left out: {_BUSY}"
+    if listed < matches:
+        return f"listed the newest {listed:,} of {matches:,}; raise --limit for more"
+    return None
+
+
+def _table_listing(found: Found, limit: int) -> Listing:
+    letters = found.letters
+    remark = _left_out(found, limit, len(letters)) or (None if letters else _none(found))
 
     def text() -> str:
         tables = _cause_rows(letters), [_letter_row(letter) for letter in letters[-limit:]]
@@ -291,10 +328,10 @@ def _cause_rows(letters: Sequence[DeadLetter]) -> list[dict[str, object]]:
 
 def _letter_row(letter: DeadLetter) -> dict[str, object]:
     return {
-        "time": iso(letter.at.timestamp()) if letter.at else "",
+        "died_at": iso(letter.at.timestamp()) if letter.at else "",
         "agent": letter.agent,
         "reason": letter.reason,
-        "id": letter.message_id or "",
+        "message_id": letter.message_id or "",
         "ref": letter.ref,
     }
 
@@ -307,8 +344,9 @@ def _facts(letter: DeadLetter) -> dict[str, object]:
         except UnicodeDecodeError:
             body, encoding = b64encode(letter.body).decode(), "base64"
     facts = {name: value or None for name, value in _letter_row(letter).items()}
-    others = ("exchange", "key", "queue", "topic", "reply_to", "size")
-    facts |= {"detail": letter.detail or None} | {name: getattr(letter, name) for name in others}
+    facts |= {"detail": letter.detail or None, "exchange": letter.exchange}
+    facts |= {"routing_key": letter.key}
+    facts |= {name: getattr(letter, name) for name in ("queue", "topic", "reply_to", "size")}
     return facts | {"body": body, "body_encoding": encoding}
 
 

@@ -20,7 +20,7 @@ _RENEW = "delete it to get a new password"
 
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-@click.option("--vhost", default="/", show_default=True, help="The team's vhost.")
+@click.option("--vhost", metavar="NAME", default="/", show_default=True, help="The team's vhost.")
 @click.option("--certificates", is_flag=True, help="Log in by client certificate; no passwords.")
 def definitions(folder: Path, vhost: str, certificates: bool) -> None:
     """Write RabbitMQ users and permissions that keep each member to its own queues.

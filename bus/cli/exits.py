@@ -5,7 +5,10 @@ import traceback
 from pathlib import Path
 from sysconfig import get_path
 
+from bus.errors import Unreachable
+
 FAILED = 1
+UNREACHABLE = 75  # EX_TEMPFAIL: nothing has failed for good, and what was sent may still run.
 TIMED_OUT = 124  # As timeout(1).
 CLOSED_PIPE = 141  # As a shell reports SIGPIPE.
 _NOT_USERS = (f"{Path(__file__).parents[1]}{os.sep}", get_path("stdlib"), get_path("purelib"))
@@ -17,6 +20,10 @@ class Exit(Exception):
     def __init__(self, message: str, code: int = FAILED) -> None:
         super().__init__(message)
         self.code = code
+
+
+def code_for(error: Exception) -> int:
+    return UNREACHABLE if isinstance(error, Unreachable) else FAILED
 
 
 def interrupted(signal_number: int, advice: str | None = None) -> Exit:

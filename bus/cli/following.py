@@ -8,7 +8,7 @@ from bus.background import happens
 from bus.cli.options import command_line
 from bus.cli.output import say
 from bus.cli.progress import Progress, live_progress
-from bus.cli.questions import ask_person, at_terminal
+from bus.cli.prompts import ask_person, at_terminal
 from bus.runtime.handle import Handle
 from bus.runtime.status import Status
 from bus.wire.task import Prompt
@@ -32,9 +32,9 @@ def say_why_it_waits(status: Status) -> None:
 
 
 def how_to_answer(task_id: str, prompt: Prompt) -> str:
-    choices = [button.id for button in prompt.buttons]
+    buttons = [button.id for button in prompt.buttons]
     command = command_line("answer", task_id, "VALUE", "--prompt", prompt.id)
-    value = f"one of {', '.join(choices)}" if choices else "any text"
+    value = f"one of {', '.join(buttons)}" if buttons else "any text"
     return f"answer with: {command} (VALUE is {value})"
 
 
@@ -59,7 +59,7 @@ class _Follower:
                 if status.done and listening.done():
                     return
                 say_why_it_waits(status)
-                if not await self._put_questions(status):
+                if not await self._put_prompts(status):
                     self._progress.show(status)
                     await happens(self._changed, _LOOK_EVERY)
         finally:
@@ -80,7 +80,7 @@ class _Follower:
             self._progress.report(text)
         self._unshown = []
 
-    async def _put_questions(self, status: Status) -> bool:
+    async def _put_prompts(self, status: Status) -> bool:
         """Returns whether it waited for the person, which makes the status stale."""
         if status.prompts and self._can_ask:
             self._progress.hide()

@@ -4,28 +4,29 @@ import contextlib
 import os
 import re
 import shlex
+from collections.abc import Callable
 from typing import TypeVar
 from uuid import UUID
 
 import click
 
-from bus.ops.words import seconds_in
+from bus.ops.words import seconds_in, span
 
 C = TypeVar("C", bound=click.Command)
 _SETTINGS = {
     "url": ("URL", "The broker, or several with commas."),
     "team": ("NAME", "The team to join."),
-    "ledger": ("PLACE", "A folder, or a postgresql:// URL."),
+    "ledger": ("PLACE", "Where tasks are kept: a folder or a postgresql:// URL."),
     "trust": ("DIR", "A folder with the team's manifest and keys."),
     "tuning": ("PAIRS", "Intervals and limits, as in heartbeat=1,drain=30."),
 }
-_LONGEST = 3650 * 86_400
+_EVERYDAY = "url", "team"
 
-as_caller = click.option("--as", "caller", metavar="NAME", help="The caller's name.")
+as_caller = click.option("--as", "caller", metavar="NAME", help="The name to act under.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def with_settings(command: C) -> C:
+def with_settings(command: C, *, all_shown: bool = False) -> C:
     """Add the settings flags that a command does not have already.
 
     Each sets its variable, so it also reaches users' modules, added commands and child processes.
@@ -39,23 +40,39 @@ def with_settings(command: C) -> C:
                 help=f"{meaning}  [env: {_variable(name)}]",
                 callback=_export,
                 expose_value=False,
+                hidden=not (all_shown or name in _EVERYDAY),
             )
             command.params.append(option)
+    if not all_shown:
+        command.epilog = command.epilog or "It also takes the other settings of `bus --help`."
     return command
 
 
-def seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
-    """A callback for float options; click's own range lets NaN through."""
-    if value is not None and not 0 <= value <= _LONGEST:
-        raise click.BadParameter(f"give seconds, from 0 to {_LONGEST:,}.")
-    return value
+def showing_all_settings(command: C) -> C:
+    return with_settings(command, all_shown=True)
 
 
 def length_of_time(_: click.Context, __: click.Parameter, value: str | None) -> float | None:
+    from bus.settings import LONGEST  # Too heavy for `bus --help`.
+
+    if value is None:
+        return None
     try:
-        return None if value is None else seconds_in(value)
+        seconds = seconds_in(value)
     except ValueError as error:
         raise click.BadParameter(f"{error}.") from None
+    if seconds > LONGEST:
+        raise click.BadParameter(f"give at most {span(LONGEST)}.")
+    return seconds
+
+
+def whole_number(least: int, most: int | None = None) -> Callable[[str], int]:
+    """As click's IntRange, which would put `[x>=1]` in the help."""
+
+    def number(text: str) -> int:
+        return int(click.IntRange(least, most)(text))
+
+    return number
 
 
 def _id_or_its_start(_: click.Context, __: click.Parameter, value: str) -> str:

@@ -10,28 +10,28 @@ from typing import cast
 import click
 
 from bus.cli.exits import Exit, located
-from bus.cli.options import with_settings
+from bus.cli.options import showing_all_settings, with_settings
 
 ENTRY_POINTS = "bus.commands"
 # Each has its short help here, so that `bus --help` imports none of them.
 _BUILT_IN = {
     "agents": ("bus.cli.agents:agents", "List the team's agents; pause, resume or retire one."),
     "answer": ("bus.cli.answer:answer", "Answer a task's question."),
-    "ask": ("bus.cli.ask:ask", "Give an agent a task, and print its answer."),
+    "ask": ("bus.cli.ask:ask", "Give an agent a task, and print its result."),
     "broker": ("bus.cli.broker:broker", "Run a local RabbitMQ, without Docker or root."),
-    "cancel": ("bus.cli.signals:cancel", "Stop a task and all beneath it."),
+    "cancel": ("bus.cli.signals:cancel", "Cancel a task and all beneath it."),
     "dashboard": ("bus.cli.dashboard:dashboard", "Serve a live web page of the team."),
     "dead": ("bus.cli.dead:dead", "List, show, replay or purge dead letters."),
     "doctor": ("bus.cli.doctor:doctor", "Check the broker and the team, and say what to fix."),
-    "pause": ("bus.cli.signals:pause", "Hold a task and all beneath it."),
+    "pause": ("bus.cli.signals:pause", "Pause a task and all beneath it."),
     "queues": ("bus.cli.agents:queues", "List the team's queues, with depth and consumers."),
-    "result": ("bus.cli.ask:result", "Wait for a task, and print its answer."),
-    "resume": ("bus.cli.signals:resume", "Release a paused task."),
-    "retry": ("bus.cli.signals:retry", "Replay an open task, or open a failed one anew."),
+    "result": ("bus.cli.ask:result", "Wait for a task, and print its result."),
+    "resume": ("bus.cli.signals:resume", "Let a paused task go on."),
+    "retry": ("bus.cli.signals:retry", "Try a task again, keeping its finished steps."),
     "run": ("bus.cli.run:run", "Serve the agents of a file or module."),
     "send": ("bus.cli.send:send", "Send envelopes from a JSON or JSON Lines file."),
     "show": ("bus.cli.tasks:show", "Show a task's tree, and why it waits."),
-    "skip": ("bus.cli.signals:skip", "Stop a task, so that its parent can go on."),
+    "skip": ("bus.cli.signals:skip", "Cancel a task, and let its parent go on."),
     "tail": ("bus.cli.tail:tail", "Follow the team's events and publishes."),
     "tasks": ("bus.cli.tasks:tasks", "List tasks, by agent, state or age."),
     "team": ("bus.cli.team:team", "Make and change a team's signed manifest and keys."),
@@ -105,7 +105,7 @@ def _broken(name: str, why: str) -> click.Command:
     return fail
 
 
-@with_settings
+@showing_all_settings
 @click.group(
     cls=_Extensible,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},

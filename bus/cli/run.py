@@ -14,7 +14,7 @@ from bus.background import happens
 from bus.cli.exits import Exit, located
 from bus.cli.loading import load_agents
 from bus.cli.logs import log_everything
-from bus.cli.options import with_settings
+from bus.cli.options import showing_all_settings
 from bus.cli.otlp import exporting_spans
 from bus.cli.stopping import SIGNALS, Stopping
 from bus.errors import BusError
@@ -44,10 +44,14 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> Address
     return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
-@with_settings
+@showing_all_settings
 @click.command()
 @click.argument("sources", metavar="FILE_OR_MODULE[:AGENT]...", nargs=-1, required=True)
-@click.option("--take-over", is_flag=True, help="Serve at once, though another ledger had them.")
+@click.option(
+    "--take-over",
+    is_flag=True,
+    help="Serve at once, though the agents' tasks are in another ledger.",
+)
 @click.option(
     "--http",
     metavar="[HOST:]PORT",
@@ -59,16 +63,16 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> Address
     type=click.Choice(["text", "json"], case_sensitive=False),
     default="text",
     envvar="BUS_LOG_FORMAT",
-    show_envvar=True,
-    help="With json, one object a line.",
+    metavar="FORMAT",
+    help="text (the default), or json for one object a line.  [env: BUS_LOG_FORMAT]",
 )
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
     envvar="BUS_LOG_LEVEL",
-    show_envvar=True,
-    help="The lowest level that is logged; info by default.",
+    metavar="LEVEL",
+    help="debug, info (the default), warning or error.  [env: BUS_LOG_LEVEL]",
 )
 def run(
     sources: tuple[str, ...], take_over: bool, http: Address | None, log_format: str, log_level: str

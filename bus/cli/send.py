@@ -5,7 +5,7 @@ from uuid import UUID
 
 import click
 
-from bus.cli.exits import Exit
+from bus.cli.exits import Exit, code_for
 from bus.cli.options import as_json, with_settings
 from bus.cli.output import say, write, write_json
 from bus.cli.stopping import Stopping
@@ -56,14 +56,15 @@ def send(file: BinaryIO, topic: str | None, restamp: bool, dry_run: bool, as_jso
                     note(message_id)
 
     try:
-        stopping.run(
-            check_and_send(Batch(entries_in(content), tuning, topic=topic, restamp=restamp))
-        )
+        batch = Batch(entries_in(content), tuning, topic=topic, restamp=restamp)
+        for remark in batch.remarks:
+            say(f"{name}: {remark}")
+        stopping.run(check_and_send(batch))
     except BusError as error:
-        if sent:
-            raise Exit(f"{name}: {error} (the {len(sent):,} before it were sent)") from None
         is_unsure = isinstance(error, Unreachable) and error.may_arrive
-        raise Exit(f"{name}: {error}" + ("" if is_unsure else " (nothing was sent)")) from None
+        fate = "" if is_unsure else " (nothing was sent)"
+        fate = f" (the {len(sent):,} before it were sent)" if sent else fate
+        raise Exit(f"{name}: {error}{fate}", code_for(error)) from None
     finally:
         if as_json and sent:
             write_json([{"id": str(message_id)} for message_id in sent])

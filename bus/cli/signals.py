@@ -49,14 +49,14 @@ def _for_agent(signal: Signal, meaning: str) -> click.Command:
     return command
 
 
-cancel = _for_task(Signal.CANCEL, "Stop a task and all beneath it.")
-skip = _for_task(Signal.SKIP, "Stop a task as skipped, so that its parent can go on without it.")
-pause = _for_task(Signal.PAUSE, "Hold a task and all beneath it at their next step or delegation.")
-resume = _for_task(Signal.RESUME, "Release a paused task and all beneath it.")
+cancel = _for_task(Signal.CANCEL, "Cancel a task and all beneath it.")
+skip = _for_task(Signal.SKIP, "Cancel a task as skipped, so that its parent can go on without it.")
+pause = _for_task(Signal.PAUSE, "Pause a task and all beneath it at their next step or delegation.")
+resume = _for_task(Signal.RESUME, "Let a paused task and all beneath it go on.")
 retry = _for_task(
     Signal.RETRY,
-    "Replay an open task. For a failed one, open a new task that keeps its finished steps, "
-    "and print the new id.",
+    "Try a task again, keeping its finished steps.\n\nAn open task is interrupted and replayed. "
+    "A failed one opens as a new task, whose id is printed.",
 )
 pause_agent = _for_agent(Signal.PAUSE, "Leave an agent's new tasks in its queue.")
 resume_agent = _for_agent(Signal.RESUME, "Let a paused agent take tasks again.")

@@ -49,7 +49,7 @@ class Stopping:
             raise asyncio.CancelledError
 
     def exit_within(self, seconds: float) -> None:
-        """For code that cannot be cancelled. The ledger makes even this abrupt end safe."""
+        """For code that cannot be canceled. The ledger makes even this abrupt end safe."""
         code = 128 + self._signal if self._exit_code is None else self._exit_code
 
         def leave() -> None:

@@ -30,8 +30,20 @@ Line = tuple[dict[str, Any], str]  # As JSON, and as text.
 
 @with_settings
 @click.command()
-@click.option("--agent", "agents", multiple=True, metavar="NAME", help="Only to or from this one.")
-@click.option("--topic", "topics", multiple=True, metavar="PATTERN", help="Only these publishes.")
+@click.option(
+    "--agent",
+    "agents",
+    multiple=True,
+    metavar="NAME",
+    help="Only what goes to or from this agent; may be repeated.",
+)
+@click.option(
+    "--topic",
+    "topics",
+    multiple=True,
+    metavar="PATTERN",
+    help="Only publishes on this topic, as in build.*; may be repeated.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
 def tail(agents: tuple[str, ...], topics: tuple[str, ...], as_json: bool) -> None:
     """Follow the team's task events and publishes, until Ctrl-C."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Collection
 
 import click
 
-from bus.cli.options import as_json, length_of_time, task_id_argument, with_settings
+from bus.cli.options import as_json, length_of_time, task_id_argument, whole_number, with_settings
 from bus.cli.output import table_text
 from bus.cli.progress import spinning
 from bus.cli.stopping import Stopping
@@ -28,26 +28,38 @@ _ROWS = 100
 
 @with_settings
 @click.command()
-@click.option("--agent", "agents", multiple=True, metavar="NAME", help="Only this agent's.")
+@click.option(
+    "--agent", "agents", multiple=True, metavar="NAME", help="Only this agent's; may be repeated."
+)
 @click.option(
     "--state",
     "states",
     multiple=True,
     type=click.Choice([str(state) for state in views.STATE_CHOICES], case_sensitive=False),
     metavar="STATE",
-    help=f"Only these: {', '.join(views.STATE_CHOICES)}.",
+    help=f"Only those in this state; may be repeated. One of {', '.join(views.STATE_CHOICES)}.",
 )
-@click.option("--older-than", callback=length_of_time, metavar="AGE", help="As in 90s, 5m, 2h, 7d.")
-@click.option("--newer-than", callback=length_of_time, metavar="AGE", help="The same.")
+@click.option(
+    "--older-than",
+    callback=length_of_time,
+    metavar="AGE",
+    help="Only those submitted longer ago, as in 7d.",
+)
+@click.option(
+    "--newer-than",
+    callback=length_of_time,
+    metavar="AGE",
+    help="Only those submitted within this time, as in 2h.",
+)
 @click.option("--stuck", is_flag=True, help="Only open tasks that need someone.")
 @click.option("--roots", is_flag=True, help="Only the root of each tree.")
 @click.option("--search", default="", metavar="TEXT", help="Only those with this in their text.")
 @click.option(
     "--limit",
     "most",
-    type=click.IntRange(1),
+    type=whole_number(1),
     metavar="N",
-    help="The most rows: 100, or all with --json.",
+    help="Only the newest N.  [default: 100, or all with --json]",
 )
 @as_json
 @as_watch
@@ -65,8 +77,8 @@ def tasks(
 ) -> None:
     """List tasks, newest first.
 
-    A task is stuck if its agent is offline or cannot write, if it is past its deadline, or if it
-    has shown no sign of life for 5 minutes; with --older-than, for that long.
+    A task is stuck if its agent is offline or cannot write to its ledger, if it is past its
+    deadline, or if it has shown no sign of life for 5 minutes; with --older-than, for that long.
     """
     wanted = TaskFilter(
         agents=tuple(map(checked_name, agents)),

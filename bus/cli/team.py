@@ -36,7 +36,8 @@ def team() -> None:
 def init(folder: Path, members: tuple[str, ...], name: str | None) -> None:
     """Make a team with everyone linked, and its keys.
 
-    It also gets a member called operator, who may cancel, answer and replay.
+    It also gets a member called operator, who may signal and answer others' tasks, and replay
+    dead letters.
     """
     manifest = editing.init_team(folder, (name or "").strip() or "default", members)
     _report(manifest)
@@ -50,9 +51,13 @@ def init(folder: Path, members: tuple[str, ...], name: str | None) -> None:
 @click.option("--role", "roles", metavar="ROLE", multiple=True, help="A role; may be repeated.")
 @click.option("--skill", "skills", metavar="SKILL", multiple=True, help="A skill; may be repeated.")
 @click.option("--description", default="", help="What the member does.")
-@click.option("--operator", is_flag=True, help="Let it cancel, answer and replay others' work.")
+@click.option(
+    "--operator",
+    is_flag=True,
+    help="Let it signal and answer others' tasks, and replay dead letters.",
+)
 @click.option("--rotate", is_flag=True, help="Give it a new key; the old one stays valid.")
-@click.option("--key", metavar="PUBLIC", help="The public key of a member that made its own.")
+@click.option("--public-key", metavar="KEY", help="For a member that has made its own key pair.")
 def add(
     folder: Path,
     name: str,
@@ -61,7 +66,7 @@ def add(
     description: str,
     operator: bool,
     rotate: bool,
-    key: str | None,
+    public_key: str | None,
 ) -> None:
     """Add a member, add to one, or rotate its key."""
     manifest = editing.add_member(
@@ -72,7 +77,7 @@ def add(
         description=description,
         operator=operator,
         rotate=rotate,
-        key=key,
+        key=public_key,
     )
     _report(manifest)
     if rotate:
@@ -82,13 +87,13 @@ def add(
 @team.command()
 @_folder
 @click.argument("caller")
-@click.argument("callee")
-def link(folder: Path, caller: str, callee: str) -> None:
-    """Let CALLER open work with CALLEE, one way.
+@click.argument("agent")
+def link(folder: Path, caller: str, agent: str) -> None:
+    """Let CALLER open work with AGENT, one way.
 
     Each is a name, role:x, or '*' (in quotes) for everyone.
     """
-    _report(manifest := editing.link(folder, caller, callee))
+    _report(manifest := editing.link(folder, caller, agent))
     if (EVERYONE, EVERYONE) in manifest.links and len(manifest.links) > 1:
         command = shlex.join(["bus", "team", "remove", str(folder), "--link", EVERYONE, EVERYONE])
         say(f"everyone may still call everyone; to end that: {command}")
@@ -97,7 +102,7 @@ def link(folder: Path, caller: str, callee: str) -> None:
 @team.command()
 @_folder
 @click.argument("name", required=False)
-@click.option("--link", "ends", nargs=2, metavar="CALLER CALLEE", help="Remove this link.")
+@click.option("--link", "ends", nargs=2, metavar="CALLER AGENT", help="Remove this link.")
 def remove(folder: Path, name: str | None, ends: tuple[str, str] | None) -> None:
     """Remove a member with its key and links, or one link."""
     if name and not ends:
@@ -107,7 +112,7 @@ def remove(folder: Path, name: str | None, ends: tuple[str, str] | None) -> None
         if ends[0].lower() != ends[1].lower() and manifest.may_call(*ends):
             say(f"{ends[0]} may still call {ends[1]}, by another link")
     else:
-        raise click.UsageError("Give either a member's NAME or --link CALLER CALLEE.")
+        raise click.UsageError("Give either a member's NAME or --link CALLER AGENT.")
 
 
 @team.command()

@@ -47,7 +47,7 @@ def tree_text(asked: Facts, tree: list[Facts]) -> str:
             {
                 "task": Styled(f"{branch}{task['agent']} {task['id'][:SHORT_ID]}{mark}", "bold"),
                 "state": state_cell(task),
-                "tries": task["attempts"] or "-",
+                "attempts": task["attempts"] or "-",
                 "time": span(task["seconds"]),
                 "tokens": f"{task['tokens']:,}",
                 "detail": _detail(task),
@@ -78,17 +78,17 @@ def _heading(task: Facts, tree: list[Facts]) -> str:
 def _step_rows(task: Facts, trunk: str) -> list[dict[str, object]]:
     def row(name: str, state: str = "", seconds: str = "", detail: str = "") -> dict[str, object]:
         cells = {"task": Styled(f"{trunk}· {name}", "dim"), "state": Styled(state, "dim")}
-        return cells | {"tries": "", "time": seconds, "tokens": "", "detail": detail}
+        return cells | {"attempts": "", "time": seconds, "tokens": "", "detail": detail}
 
     shown = task["steps"][-_SHOWN_STEPS:]
     earlier = task["steps_done"] - sum(step["ended_at"] is not None for step in shown)
     rows = [row(f"{earlier:,} earlier steps")] if earlier > 0 else []
     for step in shown:
-        error, name = step["error"], clip(step["name"] or "(step)", 30)
-        if error == "interrupted":
+        error, name = step["error"] and step["error"]["code"], clip(step["name"] or "(step)", 30)
+        if error and step["ended_at"] is None:
             rows.append(row(name, "interrupted"))
         elif step["ended_at"] is None:
-            rows.append(row(name, "running", span(-_from_now(step["began_at"]))))
+            rows.append(row(name, "running", span(-_from_now(step["started_at"]))))
         else:
             rows.append(
                 row(name, "failed" if error else "done", span(step["seconds"]), error or "")

@@ -6,18 +6,22 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 from tempfile import SpooledTemporaryFile
+from typing import cast
 
 from bus.errors import BusError, Unreachable
 from bus.ops.history import History
 from bus.ops.letters import Cause, DeadLetter, Selection, by_time, causes, in_brief, letter_in
 from bus.ops.reading import Reader
+from bus.ops.records import TaskRecord
 from bus.ops.revival import NewTask, Stays, asks_for_task, distrust, revival
 from bus.ops.walk import Walk
 from bus.rules.admission import tightest
 from bus.rules.ids import root_id
 from bus.runtime.connection import Bus, check_may_operate, session_of
+from bus.runtime.orders import AnyOptions, RootOptions, options_of
 from bus.transport.base import Delivery, Unroutable
 from bus.wire.fields import now
+from bus.wire.task import State
 
 __all__ = [
     "Cause",
@@ -28,6 +32,7 @@ __all__ = [
     "causes",
     "find_dead",
     "list_dead",
+    "newest_dead",
     "purge_dead",
     "replay_dead",
 ]
@@ -90,21 +95,37 @@ async def find_dead(
     return Found(by_time(letters), walk.total, max(0, walk.total - walk.seen) + passed_over)
 
 
-async def purge_dead(bus: Bus, refs: Iterable[str]) -> int:
-    """Delete these letters for good. Returns how many of them were there."""
+async def newest_dead(bus: Bus, selection: Selection, limit: int | None) -> tuple[Found, int]:
+    """The newest `limit` that match, with their bodies; and how many match in all."""
+    found = await find_dead(bus, selection)
+    newest = found.letters[-limit:] if limit else found.letters
+    if len(newest) < len(found.letters) and not all(letter.has_body for letter in newest):
+        # Older letters took the room for bodies.
+        again = await find_dead(bus, Selection(refs=frozenset(each.ref for each in newest)))
+        whole = {letter.ref: letter for letter in again.letters}
+        newest = [whole.get(letter.ref, letter) for letter in newest]
+    return replace(found, letters=newest), len(found.letters)
+
+
+async def purge_dead(bus: Bus, refs: Iterable[str]) -> list[bool]:
+    """Delete these letters for good. Says of each, in order, whether it was there."""
 
     async def delete(_: DeadLetter) -> bool:
         return True
 
-    wanted = Counter(refs)
-    return wanted.total() - (await _work_through(bus, wanted, delete)).total()
+    order = list(refs)
+    deleted = Counter(order) - await _work_through(bus, Counter(order), delete)
+    outcomes = []
+    for ref in order:
+        outcomes.append(deleted[ref] > 0)
+        deleted[ref] -= 1
+    return outcomes
 
 
 async def replay_dead(bus: Bus, refs: Iterable[str], *, force: bool = False) -> list[Replayed]:
     """Send these letters again. Each leaves the queue only once the broker has confirmed its copy.
 
     The outcomes are in the order of `refs`. Canceled and completed tasks take `force`.
-    A new task's id derives from `bus.name`, so the command and the page connect with none.
     """
     check_may_operate(bus)
     order = list(refs)
@@ -120,7 +141,7 @@ async def replay_dead(bus: Bus, refs: Iterable[str], *, force: bool = False) -> 
             )
         else:
             try:
-                done = await _replay(bus, letter, await past.about(letter), force=force)
+                done = await _replay(bus, letter, past, force=force)
             except BusError as error:
                 if isinstance(error, Unreachable) and error.code != "queue_full":
                     outage = error
@@ -142,6 +163,7 @@ class _Past:
         self._bus = bus
         self._lock = asyncio.Lock()
         self._read: History | BusError | None = None
+        self._others: set[str] = set()  # Who else has opened a root.
 
     async def about(self, letter: DeadLetter) -> History:
         if not asks_for_task(letter):
@@ -151,23 +173,33 @@ class _Past:
                 try:
                     reader = await Reader.open(self._bus)
                     await reader.read_back()
-                    self._read = reader.history
+                    self._read, tasks = reader.history, reader.history.tasks.values()
+                    self._others = {t.caller for t in tasks if not t.parent} - {self._bus.name}
                 except BusError as error:  # Kept, or each letter would wait out the same timeout.
                     self._read = error
         if isinstance(self._read, BusError):
             raise self._read
         return self._read
 
+    def opened_by_another(self, key: str) -> TaskRecord | None:
+        """A key opens a task for each caller, and a replay that was killed may have had another."""
+        tasks = self._read.tasks if isinstance(self._read, History) else {}
+        found = (tasks.get(str(root_id(self._bus.team, name, key))) for name in self._others)
+        return next((task for task in found if task and task.state is not State.REJECTED), None)
 
-async def _replay(bus: Bus, letter: DeadLetter, history: History, *, force: bool) -> Replayed:
-    session = session_of(bus)
+
+async def _replay(bus: Bus, letter: DeadLetter, past: _Past, *, force: bool) -> Replayed:
+    session, history = session_of(bus), await past.about(letter)
     plan = revival(letter, session.topology, now(), history, force=force)
     if session.seals and not isinstance(plan, Stays):
         plan = distrust(letter, session.seals) or plan
     if isinstance(plan, Stays):
         return Replayed(letter.ref, False, plan.why)
     if isinstance(plan, NewTask):
-        task_id = await _open_task(bus, plan, f"replay:{letter.ref}")
+        key = f"replay:{letter.ref}"
+        if earlier := past.opened_by_another(key):
+            return _as_opened(letter, earlier)
+        task_id = await _open_task(bus, plan, key)
         return Replayed(letter.ref, True, f"opened as a new task on {plan.to.agent_id}", task_id)
     try:
         await session.post.deliver(session.post.signed(plan, bus.name), session.tuning.timeout)
@@ -177,25 +209,30 @@ async def _replay(bus: Bus, letter: DeadLetter, history: History, *, force: bool
     return Replayed(letter.ref, True, f"sent again to {plan.address.key}")
 
 
+def _as_opened(letter: DeadLetter, task: TaskRecord) -> Replayed:
+    if task.accepted_at is not None or task.attempts:
+        return Replayed(
+            letter.ref, True, f"opened as a new task already, by {task.caller}", task.id
+        )
+    # Its request may not have left that caller's ledger.
+    why = f"{task.caller} has begun to replay it; finish that with --as {task.caller}"
+    return Replayed(letter.ref, False, why)
+
+
 async def _open_task(bus: Bus, plan: NewTask, key: str) -> str:
-    work, context = plan.work, plan.work.request.context
-    if context.task_id == str(work.id):
-        context = context.model_copy(update={"task_id": str(root_id(bus.team, bus.name, key))})
-    handle = await bus.delegate(
-        plan.to,
-        work.request.command,
+    work = plan.work
+    options = options_of(work)
+    if (context := work.request.context).task_id == str(work.id):
+        new_id = str(root_id(bus.team, bus.name, key))
+        options["context"] = context.model_copy(update={"task_id": new_id})
+    options |= AnyOptions(
         key=key,
-        data=work.data,
-        artifacts=work.request.input_artifacts,
-        context=context,
-        expectations=work.request.expectations,
-        route=work.route,
-        environment=work.environment,
         budget=tightest(work.chain),
         origin=work.origin,
         requester=work.requester,
         deadline=max(plan.seconds_allowed, session_of(bus).tuning.deadline),
     )
+    handle = await bus.delegate(plan.to, work.request.command, **cast(RootOptions, options))
     return str(handle.id)
 
 

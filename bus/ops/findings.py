@@ -216,11 +216,11 @@ def _shows_work(card: Card | None) -> bool:
 def _upkeep(agent: AgentInfo) -> Iterator[Finding]:
     name = agent.name
     if agent.unsent and agent.unsent_age >= UNSENT_WARNING:
-        title = f"{name} holds {counted(agent.unsent, 'unsent message')}"
+        title = f"{name} has {counted(agent.unsent, 'unsent message')}"
         why = f"the oldest has waited for {span(agent.unsent_age)}"
         fix = "look for a full queue with `bus queues`, and read the agent's log"
         yield Finding("agents", "warning", title, fix, why, name)
     if agent.standby:
         title = f"{name} has {counted(agent.standby, 'replica')} standing by"
         fix = "give its replicas one BUS_LEDGER; if that ledger is lost, `bus run --take-over`"
-        yield Finding("standby", "warning", title, fix, "another ledger holds its tasks", name)
+        yield Finding("standby", "warning", title, fix, "another ledger has its tasks", name)

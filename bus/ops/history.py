@@ -12,7 +12,7 @@ SHORT_ID = 8
 
 
 class History:
-    """Past `kept` tasks it forgets the oldest, finished ones first."""
+    """Past `kept` tasks it forgets the oldest, ended ones first."""
 
     def __init__(self, kept: int = KEPT_TASKS) -> None:
         self.tasks: dict[str, TaskRecord] = {}
@@ -90,7 +90,7 @@ class History:
             or f"{record.code}; its text is hidden, see `bus result {record.id[:SHORT_ID]}`"
         )
         if record.cause or record.code is None:
-            return f"no answer came from task {(record.cause or record.id)[:SHORT_ID]}"
+            return f"no result came from task {(record.cause or record.id)[:SHORT_ID]}"
         return words if record is first else f"{record.agent}: {words}"
 
     def _forget_oldest(self) -> None:

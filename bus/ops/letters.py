@@ -67,17 +67,19 @@ class Selection:
     """A letter must meet all that is given. An id is the start of a ref or of a message's id."""
 
     ids: tuple[str, ...] = ()
-    agent: str | None = None
-    reason: str | None = None
+    agents: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
     after: float | None = None
     before: float | None = None
+    refs: frozenset[str] = frozenset()
 
     def matches(self, letter: DeadLetter) -> bool:
         at = letter.at.timestamp() if letter.at else math.nan  # No age, so it meets no bound.
         return (
             (not self.ids or any(is_named(letter, start) for start in self.ids))
-            and (self.agent is None or self.agent.lower() == letter.agent.lower())
-            and (self.reason is None or self.reason.lower() == letter.reason.lower())
+            and (not self.refs or letter.ref in self.refs)
+            and (not self.agents or letter.agent.lower() in map(str.lower, self.agents))
+            and (not self.reasons or letter.reason.lower() in map(str.lower, self.reasons))
             and (self.after is None or at >= self.after)
             and (self.before is None or at <= self.before)
         )

@@ -15,12 +15,12 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _AGENT_GAUGES = {
     "agent_replicas": ("replicas", "Processes that serve the agent; 0 when it is offline."),
     "agent_standby": ("standby", "Processes that stand by, on another ledger."),
-    "agent_running": ("running", "Tasks that hold one of the agent's places."),
-    "agent_waiting": ("waiting", "Tasks that the agent has accepted, and that hold no place."),
+    "tasks_running": ("running", "Tasks that hold one of the agent's places."),
+    "tasks_waiting": ("waiting", "Tasks that the agent has accepted, and that hold no place."),
     "agent_unsent_age_seconds": ("unsent_age", "Age of the agent's oldest unsent message."),
 }
 _QUEUE_GAUGES = {
-    "queue_ready": ("ready", "Messages that wait in the queue."),
+    "queue_messages_ready": ("ready", "Messages that wait in the queue."),
     "queue_consumers": ("consumers", "Consumers of the queue."),
     "queue_unserved": ("unserved", "1 if the queue has a backlog that nobody will take."),
 }
@@ -69,7 +69,7 @@ class _Team(Collector):
         for name, meaning, counts in (
             ("tasks_open", "Tasks that have not ended.", census.open),
             ("tasks_stuck", "Open tasks that need someone.", census.stuck),
-            ("questions_open", "Questions that wait for an answer.", census.questions),
+            ("prompts_open", "Questions that wait for an answer.", census.prompts),
         ):
             yield self._family(name, meaning, ["agent"], self._by_agent(counts))
 

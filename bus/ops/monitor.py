@@ -29,7 +29,7 @@ class Census:
 
     open: Counter[str] = field(default_factory=Counter)
     stuck: Counter[str] = field(default_factory=Counter)
-    questions: Counter[str] = field(default_factory=Counter)
+    prompts: Counter[str] = field(default_factory=Counter)
     troubles: list[tuple[TaskRecord, Wait]] = field(default_factory=list)
 
 
@@ -37,7 +37,7 @@ def take_census(waits: Waits) -> Census:
     census = Census()
     for record in waits.history.open.values():
         census.open[record.agent] += 1
-        census.questions[record.agent] += len(record.open_questions)
+        census.prompts[record.agent] += len(record.open_prompts)
         if (wait := waits.of(record)) and wait.stuck:
             census.stuck[record.agent] += 1
             if wait.at == record.id:

@@ -49,7 +49,7 @@ class Probes(Collector):
         def gauge(name: str, meaning: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"bus_agent_{name}", meaning, labels=labels)
 
-        tasks = counter("tasks", "Tasks that ended in this process.", "state")
+        tasks = counter("tasks_ended", "Tasks that ended in this process.", "state")
         steps = counter("steps", "Steps that ran to their end; replays do not count.", "outcome")
         messages = counter("messages", "Plain messages and publishes handled.", "outcome")
         tokens = counter("tokens", "Tokens that its own tasks reported.")

@@ -3,13 +3,10 @@
 import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import get_args
 
 from bus.rules.routing import AgentInfo
 from bus.runtime.connection import Bus, session_of
-from bus.wire.topology import Lane
-
-LANES: tuple[Lane, ...] = get_args(Lane)
+from bus.wire.topology import LANES
 
 
 @dataclass(frozen=True)

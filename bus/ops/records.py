@@ -10,10 +10,8 @@ from bus.wire.results import MISSED
 from bus.wire.task import Button, State
 
 KEPT_STEPS = 200
-KEPT_QUESTIONS = 200
+KEPT_PROMPTS = 200
 KEPT_ATTEMPTS = 50
-# How an agent's words for a pause begin, by where the pause came from.
-_HOLDERS = {"paused by ": "own", "paused with its parent": "above", "held ": "owner"}
 
 
 @dataclass(slots=True)
@@ -23,16 +21,16 @@ class StepRecord:
     name: str | None
     epoch: int
     attempt: int
-    began_at: float
+    started_at: float
     ended_at: float | None
     error: str | None
 
 
 @dataclass(slots=True)
-class QuestionRecord:
+class PromptRecord:
     id: str
     epoch: int
-    text: str | None = None
+    question: str | None = None
     buttons: tuple[Button, ...] = ()
     asked_at: float | None = None
     closed_at: float | None = None
@@ -40,13 +38,17 @@ class QuestionRecord:
 
 @dataclass(frozen=True, slots=True)
 class Switch:
-    """The latest `paused` or `resumed`. `why` is `None` if the agent hides its text."""
+    """The latest `paused` or `resumed`. `why` is `None` if the agent hides its text.
+
+    A pause's `source` is `own`, `above` or `owner`.
+    """
 
     seq: int
     epoch: int
     at: float
     paused: bool
     why: str | None
+    source: str | None
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Details:
 
     steps: dict[tuple[str | None, int, int], StepRecord] = field(default_factory=dict)
     older_steps: int = 0
-    questions: dict[tuple[str, int], QuestionRecord] = field(default_factory=dict)
+    prompts: dict[tuple[str, int], PromptRecord] = field(default_factory=dict)
     replayed: dict[tuple[int, int], float] = field(default_factory=dict)
     # By epoch, the attempts and tokens in ledgers that have lost the agent since.
     lost: dict[int, tuple[int, int]] = field(default_factory=dict)
@@ -110,10 +112,10 @@ class TaskRecord:
 
     @property
     def pause(self) -> Switch | None:
-        """A pause in a ledger that has lost the task holds nothing."""
+        """A pause in a ledger that has lost the task stops nothing."""
         switch = self.details.switch
-        holds = switch and switch.paused and switch.epoch == self.epoch and self.is_open
-        return switch if holds else None
+        applies = switch and switch.paused and switch.epoch == self.epoch and self.is_open
+        return switch if applies else None
 
     @property
     def skipped(self) -> bool:
@@ -134,7 +136,7 @@ class TaskRecord:
 
     @property
     def steps(self) -> list[StepRecord]:
-        return sorted(self.details.steps.values(), key=lambda step: step.began_at)
+        return sorted(self.details.steps.values(), key=lambda step: step.started_at)
 
     @property
     def finished_steps(self) -> int:
@@ -149,15 +151,10 @@ class TaskRecord:
         return list(running) if self.is_open else []
 
     @property
-    def open_questions(self) -> list[QuestionRecord]:
-        questions = self.details.questions.values()
-        asked = (q for q in questions if q.closed_at is None and q.epoch == self.epoch)
-        return sorted(asked, key=lambda question: question.asked_at or 0) if self.is_open else []
-
-
-def holder_in(why: str | None) -> str | None:
-    """`own`, `above` or `owner`."""
-    return next((who for start, who in _HOLDERS.items() if why and why.startswith(start)), None)
+    def open_prompts(self) -> list[PromptRecord]:
+        prompts = self.details.prompts.values()
+        asked = (p for p in prompts if p.closed_at is None and p.epoch == self.epoch)
+        return sorted(asked, key=lambda prompt: prompt.asked_at or 0) if self.is_open else []
 
 
 def new_record(event: Event) -> TaskRecord:
@@ -238,15 +235,17 @@ def _add_detail(details: Details, event: Event) -> None:
     match event.event:
         case "step" | "step-running":
             _add_step(details, event)
-        case "question" | "answered" if event.prompt:
-            _add_question(details, event.prompt, event)
+        case "prompt" | "answered" if event.prompt:
+            _add_prompt(details, event.prompt, event)
         case "replayed" if len(details.replayed) < KEPT_ATTEMPTS:
             details.replayed[event.epoch, event.attempt] = event.at
         case "progress" if event.text is not None:
             details.progress = max(details.progress or (0, ""), (event.at, event.text))
         case "paused" | "resumed" if not details.switch or event.seq > details.switch.seq:
             paused = event.event == "paused"
-            details.switch = Switch(event.seq, event.epoch, event.at, paused, event.text)
+            details.switch = Switch(
+                event.seq, event.epoch, event.at, paused, event.text, event.code
+            )
         case "sleep":
             details.sleeps_until = max(details.sleeps_until, event.until or 0)
         case "canceling":
@@ -257,24 +256,24 @@ def _add_step(details: Details, event: Event) -> None:
     steps, key = details.steps, (event.step, event.epoch, event.attempt)
     ended_at = event.at if event.event == "step" else None
     if key not in steps or event.at > (steps[key].ended_at or 0):
-        began_at = event.at - event.seconds
+        started_at = event.at - event.seconds
         steps[key] = StepRecord(
-            event.text, event.epoch, event.attempt, began_at, ended_at, event.code
+            event.text, event.epoch, event.attempt, started_at, ended_at, event.code
         )
     if len(steps) > 2 * KEPT_STEPS:
-        by_age = sorted(steps, key=lambda key: (steps[key].ended_at is None, steps[key].began_at))
+        by_age = sorted(steps, key=lambda key: (steps[key].ended_at is None, steps[key].started_at))
         for oldest in by_age[:KEPT_STEPS]:
             details.older_steps += steps.pop(oldest).ended_at is not None
 
 
-def _add_question(details: Details, prompt: str, event: Event) -> None:
-    questions = details.questions
-    question = questions.setdefault((prompt, event.epoch), QuestionRecord(prompt, event.epoch))
-    if event.event == "question":
-        question.text, question.buttons, question.asked_at = event.text, event.buttons, event.at
+def _add_prompt(details: Details, prompt_id: str, event: Event) -> None:
+    prompts = details.prompts
+    prompt = prompts.setdefault((prompt_id, event.epoch), PromptRecord(prompt_id, event.epoch))
+    if event.event == "prompt":
+        prompt.question, prompt.buttons, prompt.asked_at = event.text, event.buttons, event.at
     else:
-        question.closed_at = event.at
-    if len(questions) > KEPT_QUESTIONS:
-        # Settled ones go first: half of a pair must stay until the other half has come.
-        settled = (key for key, q in questions.items() if q.asked_at and q.closed_at)
-        del questions[next(settled, next(iter(questions)))]
+        prompt.closed_at = event.at
+    if len(prompts) > KEPT_PROMPTS:
+        # Closed ones go first: half of a pair must stay until the other half has come.
+        closed = (key for key, p in prompts.items() if p.asked_at and p.closed_at)
+        del prompts[next(closed, next(iter(prompts)))]

@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from bus.errors import InvalidMessage, Refused, TaskFailed
-from bus.ops.queues import LANES, QueueInfo, read_queues
+from bus.ops.queues import QueueInfo, read_queues
 from bus.ops.reading import Reader
 from bus.ops.records import TaskRecord
 from bus.rules.routing import lane_of, no_route
@@ -20,7 +20,7 @@ from bus.wire.names import checked_name, folded
 from bus.wire.parcels import Parcel, parcel_for
 from bus.wire.results import result_message, stopped
 from bus.wire.task import State
-from bus.wire.topology import Queue, to_queue
+from bus.wire.topology import LANES, Queue, to_queue
 
 _QUIET = 0.3
 
@@ -42,7 +42,7 @@ async def forget_agent(bus: Bus, name: str, *, force: bool = False) -> int:
     tasks = [task for task in reader.history.open.values() if task.agent == name]
     if not force and (held := _work_held(queues, member, tasks)):
         raise Refused(
-            f"{name} still holds work ({', '.join(held)}); start it and let that end, or use "
+            f"{name} still has work ({', '.join(held)}); start it and let that end, or use "
             "--force, which makes dead letters of its messages and fails its tasks",
             code="agent_has_work",
         )

@@ -7,6 +7,7 @@ from uuid import UUID
 
 from bus.errors import BusError, InvalidMessage
 from bus.ops.envelopes import Entry
+from bus.ops.unknown import unknown_fields, with_unknown_fields
 from bus.ops.words import span
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.session import Session
@@ -16,6 +17,8 @@ from bus.wire.envelope import AgentMessage, MessageType, decode, encode, expires
 from bus.wire.fields import now
 from bus.wire.names import checked_topic
 from bus.wire.notes import Terms
+
+_NAMED_FIELDS = 20
 
 
 class Batch:
@@ -29,6 +32,7 @@ class Batch:
         self._topic = None if topic is None else checked_topic(topic)
         self._restamp = restamp
         self._receivers: dict[str, tuple[Entry, int, UUID]] = {}
+        self._unknown: dict[str, Entry] = {}  # Each field, and where it first comes.
         self.ids: list[UUID] = []
         has_publish = False
         for entry in entries:
@@ -36,6 +40,9 @@ class Batch:
                 message = self._message(entry)
                 self._check(message)
             self.ids.append(message.id)
+            for field in unknown_fields(message, entry.body):
+                if len(self._unknown) <= _NAMED_FIELDS:
+                    self._unknown.setdefault(field, entry)
             if message.msg_type is MessageType.PUBLISH:
                 has_publish = True
             else:
@@ -45,6 +52,15 @@ class Batch:
             raise InvalidMessage("it holds no envelope")
         if topic is not None and not has_publish:
             raise InvalidMessage("--topic is for a Publish, and no envelope has that msg_type")
+
+    @property
+    def remarks(self) -> list[str]:
+        """An unknown field may be a misspelt one, which its receiver would pass over."""
+        said = [
+            f"{entry.place}: {field}: the bus does not know this field; it is sent as it is"
+            for field, entry in self._unknown.items()
+        ]
+        return said[:_NAMED_FIELDS] + ["there are more such fields"] * (len(said) > _NAMED_FIELDS)
 
     async def check_receivers(self, bus: Bus) -> None:
         session = session_of(bus)
@@ -65,7 +81,7 @@ class Batch:
             yield message.id
 
     def _message(self, entry: Entry) -> AgentMessage:
-        message = decode(entry.body, *self._limits)
+        message = with_unknown_fields(decode(entry.body, *self._limits), entry.body)
         return message.model_copy(update={"timestamp": now()}) if self._restamp else message
 
     def _check(self, message: AgentMessage) -> None:

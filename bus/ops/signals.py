@@ -8,16 +8,19 @@ from typing import TypeVar
 
 from bus.errors import Unreachable
 from bus.ledger.rows import CallRow
-from bus.ops.records import holder_in
 from bus.rules.ids import retry_id
 from bus.runtime import messaging
 from bus.runtime.connection import Bus, session_of
 from bus.runtime.controls import receipt_in
 from bus.runtime.handle import Handle
 from bus.runtime.status import Status
+from bus.runtime.watch import Watch
+from bus.transactions.holds import micros
+from bus.transactions.tx import Tx
 from bus.wire.codec import clip
-from bus.wire.envelope import AgentMessage
+from bus.wire.envelope import AgentMessage, stored
 from bus.wire.names import checked_name
+from bus.wire.notes import Control
 from bus.wire.payloads import ControlSignal, Signal
 from bus.wire.task import State
 
@@ -74,18 +77,13 @@ async def _switch(handle: Handle, reason: str | None, called: str, *, pause: boo
     before, status = await watch.look()
     if status.done:
         return _had_ended(called, status)
+    sent_at = time.time()
     status, confirmed = await _answered(handle, (handle.pause if pause else handle.resume)(reason))
     if not (confirmed or status.done):
         return _unconfirmed("pause" if pause else "resume", called, status.agent)
-
-    def is_restated(row: CallRow, _: Status) -> bool:
-        """Until then the row holds our own guess: the receipt comes by another queue."""
-        in_effect = row.paused is not None if pause else holder_in(row.paused) != "own"
-        return row.seq > max(before.seq, 0) and in_effect
-
     queued = status.state is State.SUBMITTED
     patience = _QUEUED_PATIENCE if queued else watch.session.tuning.grace
-    row, status = await watch.until(is_restated, patience)
+    row, status = await _restated(watch, sent_at, patience)
     if status.done:
         return _had_ended(called, status)
     if pause and status.paused:
@@ -95,6 +93,29 @@ async def _switch(handle: Handle, reason: str | None, called: str, *, pause: boo
     if status.paused:
         return Signaled(False, f"{called} is still {row.paused}")
     return Signaled(True, f"{called} is {'resumed' if before.paused else 'not paused now'}")
+
+
+async def _restated(watch: Watch, since: float, patience: float) -> tuple[CallRow, Status]:
+    """Once the agent has reported a switch of that time or later.
+
+    Until then the row has our own guess: the receipt comes by another queue.
+    """
+
+    def seq_unless_reported(tx: Tx) -> int | None:
+        memo = tx.store.memo(watch.id, "hold:reported")
+        note = stored(memo).bus if memo else None
+        is_reported = isinstance(note, Control) and (note.stamp or 0) >= micros(since)
+        return None if is_reported else watch.row(tx).seq
+
+    def is_past(seq: int, row: CallRow, _: Status) -> bool:
+        return row.seq > seq
+
+    give_up = time.monotonic() + patience
+    while (seq := await watch.commit(seq_unless_reported)) is not None:
+        row, status = await watch.until(partial(is_past, seq), give_up - time.monotonic())
+        if status.done or time.monotonic() >= give_up:
+            return row, status
+    return await watch.look()
 
 
 async def _retry(handle: Handle, reason: str | None, called: str) -> Signaled:

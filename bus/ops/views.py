@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from bus.ops.records import TaskRecord
+from bus.ops.records import StepRecord, TaskRecord
 from bus.ops.waits import Waits
 from bus.ops.words import iso
 from bus.rules.lifecycle import FINAL
@@ -59,7 +59,9 @@ def newest(records: Iterable[TaskRecord], limit: int) -> list[TaskRecord]:
 
 
 def agent_facts(agent: AgentInfo) -> Facts:
-    return {**asdict(agent), "last_seen": iso(agent.last_seen.timestamp())}
+    facts = {**asdict(agent), "last_seen": iso(agent.last_seen.timestamp())}
+    facts["unsent_age_seconds"] = facts.pop("unsent_age")
+    return facts
 
 
 def task_facts(record: TaskRecord, waits: Waits) -> Facts:
@@ -104,36 +106,38 @@ def tree_facts(top: TaskRecord, waits: Waits) -> list[Facts]:
     ]
 
 
-def question_facts(record: TaskRecord) -> list[Facts]:
+def prompt_facts(record: TaskRecord) -> list[Facts]:
     """`question` is `None`, and there are no buttons, if the agent hides its text."""
     return [
         {
-            "id": question.id,
+            "id": prompt.id,
             "task_id": record.id,
             "agent": record.agent,
-            "question": question.text,
-            "buttons": [button.model_dump() for button in question.buttons],
-            "asked_at": _time(question.asked_at),
+            "question": prompt.question,
+            "buttons": [button.model_dump() for button in prompt.buttons],
+            "asked_at": _time(prompt.asked_at),
         }
-        for question in record.open_questions
+        for prompt in record.open_prompts
     ]
 
 
 def _details(record: TaskRecord) -> Facts:
     running = record.running_steps
-    steps = [
-        {
-            "name": step.name,
-            "attempt": step.attempt,
-            "began_at": _time(step.began_at),
-            "ended_at": _time(step.ended_at),
-            "seconds": step.ended_at and round(step.ended_at - step.began_at, 3),
-            "error": step.error if step.ended_at or step in running else "interrupted",
-        }
-        for step in record.steps
-    ]
+    steps = [_step_facts(step, is_running=step in running) for step in record.steps]
     replayed = [_time(at) for _, at in sorted(record.details.replayed.items())]
-    return {"steps": steps, "replayed_at": replayed, "prompts": question_facts(record)}
+    return {"steps": steps, "replayed_at": replayed, "prompts": prompt_facts(record)}
+
+
+def _step_facts(step: StepRecord, *, is_running: bool) -> Facts:
+    code = step.error if step.ended_at or is_running else "interrupted"
+    return {
+        "name": step.name,
+        "attempt": step.attempt,
+        "started_at": _time(step.started_at),
+        "ended_at": _time(step.ended_at),
+        "seconds": step.ended_at and round(step.ended_at - step.started_at, 3),
+        "error": {"code": code} if code else None,
+    }
 
 
 def _time(moment: float | None) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from bus.ops.history import SHORT_ID, History
-from bus.ops.records import TaskRecord, holder_in
+from bus.ops.records import TaskRecord
 from bus.ops.words import span
 from bus.rules.routing import AgentInfo
 from bus.wire.task import State
@@ -12,6 +12,7 @@ from bus.wire.task import State
 QUIET = 300.0  # A task that shows no sign of life for this long counts as stuck.
 _GRACE = 10.0
 _NESTED_CONVERSATIONS = 20
+_PAUSES = {"above": "paused with its parent", "owner": "held by its owner"}  # If text is hidden.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +59,8 @@ class Waits:
         attached = (child for child in self.history.children(task) if not child.detached)
         below = [wait for child in attached if (wait := self._judged.get(child.id))]
         # A step that awaits a child is as well or as badly off as that child.
-        held = self._pause(task), self._turn(task)
-        own = [w for w in (*held, self._question(task), not below and self._step(task)) if w]
+        gates = self._pause(task), self._predecessor(task)
+        own = [w for w in (*gates, self._prompt(task), not below and self._step(task)) if w]
         waits = own + ([self._children(below)] if below else [])
         return max(waits, key=lambda wait: wait.stuck) if waits else self._otherwise(task)
 
@@ -105,22 +106,18 @@ class Waits:
         if (pause := task.pause) is None:
             return None
         top, waited = self._paused_from(task), self.now - pause.at
-        words, fix = pause.why or "paused", f"`bus resume {top.id[:SHORT_ID]}`"
-        holder = holder_in(top.pause.why if top.pause else None)
-        ask_owner = f"start its owner {top.caller}, or see why that does not authorize it"
-        if holder == "owner":
-            fix = ask_owner
-        elif holder is None and top.owned:  # Its text is hidden, so it may be either.
-            fix = f"{fix}; or {ask_owner}"
+        kind, fix = "paused", f"`bus resume {top.id[:SHORT_ID]}`"
+        if top.pause and top.pause.source == "owner":
+            kind = "owner"
+            fix = f"start its owner {top.caller}, or see why that does not authorize it"
+        words = pause.why or _PAUSES.get(pause.source or "", "paused")
         why = f"it is {words} (since {span(waited)} ago)"
-        return Wait(
-            "owner" if holder == "owner" else "paused", why, top.id, waited > self._quiet, fix
-        )
+        return Wait(kind, why, top.id, waited > self._quiet, fix)
 
     def _paused_from(self, task: TaskRecord) -> TaskRecord:
         """The task whose release would release this one."""
         seen = {task.id}
-        while task.pause and holder_in(task.pause.why) in ("above", None):
+        while task.pause and task.pause.source == "above":
             parent = self.history.open.get(task.parent or "")
             if not (parent and parent.pause) or parent.id in seen:
                 break
@@ -128,7 +125,7 @@ class Waits:
             task = parent
         return task
 
-    def _turn(self, task: TaskRecord) -> Wait | None:
+    def _predecessor(self, task: TaskRecord) -> Wait | None:
         """A follow-up is as well or as badly off as the first open task of its conversation."""
         if (before := self.history.open.get(task.follows or "")) is None:
             return None
@@ -154,24 +151,24 @@ class Waits:
         self._firsts |= dict.fromkeys(line, first)
         return first
 
-    def _question(self, task: TaskRecord) -> Wait | None:
-        for question in task.open_questions:
-            waited = self.now - (question.asked_at or self.now)
-            words = "a question" if question.text is None else f'"{question.text[:120]}"'
+    def _prompt(self, task: TaskRecord) -> Wait | None:
+        for prompt in task.open_prompts:
+            waited = self.now - (prompt.asked_at or self.now)
+            words = "a question" if prompt.question is None else f'"{prompt.question[:120]}"'
             why = f"{task.agent} asked {words} {span(waited)} ago"
             fix = f"`bus answer {task.id[:SHORT_ID]}`"
-            return Wait("question", why, task.id, waited > self._quiet, fix)
+            return Wait("prompt", why, task.id, waited > self._quiet, fix)
         return None
 
     def _step(self, task: TaskRecord) -> Wait | None:
         for step in task.running_steps:
             name = "a step" if step.name is None else f'step "{step.name}"'
-            why = f"{name} of {task.agent} has run for {span(self.now - step.began_at)}"
+            why = f"{name} of {task.agent} has run for {span(self.now - step.started_at)}"
             return self._unless_quiet(task, "step", why)
         return None
 
     def _children(self, below: list[Wait]) -> Wait:
-        first = max(below, key=lambda wait: (wait.stuck, wait.kind == "question"))
+        first = max(below, key=lambda wait: (wait.stuck, wait.kind == "prompt"))
         reason = first.why.split(": ", 1)[1] if first.kind == "children" else first.why
         count = "a child" if len(below) == 1 else f"{len(below):,} children"
         return replace(first, kind="children", why=f"it waits for {count}: {reason}")

@@ -18,6 +18,7 @@ _PER_CONSUMER = 1000  # A quorum queue hands one consumer at most 2,000 unacked 
 _QUIET = 1.0
 _TURN = 3.0  # How long to wait for another reader to finish.
 _POLL = 0.02
+_ACKS_LEAVE = 0.05  # The transport lets acks linger for less than this.
 _WHAT = "cannot read the dead letters"
 
 
@@ -44,7 +45,11 @@ class Walk:
         return self
 
     async def __aexit__(self, error: object, *_: object) -> None:
-        await asyncio.gather(*(consumer.close() for consumer in self._consumers))
+        try:
+            if error is None and self.removed:
+                await self._see_acks_through()
+        finally:
+            await asyncio.gather(*(consumer.close() for consumer in self._consumers))
         if error is None and self.seen:
             self._check_link()
             # The broker puts letters back a moment later, and the next pass must find them.
@@ -85,6 +90,18 @@ class Walk:
     def remove(self, ack: Callable[[], None]) -> None:
         ack()
         self.removed += 1
+
+    async def _see_acks_through(self) -> None:
+        """A channel keeps a burst of acks until its quorum queue has logged the first of them.
+
+        Closed before that, it drops those of a canceled consumer, and the letters come back.
+        Nothing confirms an ack, but a new consumer starts only after all that the queue has logged.
+        """
+        await asyncio.sleep(_ACKS_LEAVE)
+        last = self._session.transport.consume(Subscription(self._queue, lambda _: None, 1))
+        self._consumers.append(last)
+        async with self._session.in_time(_WHAT):
+            await last.started()
 
     def _check_link(self) -> None:
         """After a reconnection, letters come a second time and acks go nowhere."""

@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 
 _UNITS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
-_SPAN = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(d|h|m|min|s|)\s*", re.IGNORECASE)
+_SPAN = re.compile(r"\s*(\d+(?:\.\d+)?|\.\d+)\s*(d|h|m|min|s|)\s*", re.IGNORECASE)
 
 
 def iso(timestamp: float) -> str:

@@ -175,7 +175,7 @@ class Agent:
 
         return register
 
-    def on_result(self, function: H) -> H:
+    def on_result(self, function: H, /) -> H:
         """Receive the Status of each of this agent's own tasks that ends with nobody waiting."""
         self._add(self._handlers.late_results, None, _taking(function, 1), "result")
         return function

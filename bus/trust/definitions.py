@@ -8,13 +8,11 @@ import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from hashlib import sha256
-from typing import get_args
 
 from bus.trust.manifest import Manifest
-from bus.wire.topology import Lane, Topology
+from bus.wire.topology import LANES, Topology
 
 Entry = dict[str, object]
-_LANES: tuple[Lane, ...] = get_args(Lane)
 _NOTHING = "^$"
 
 
@@ -35,7 +33,7 @@ def definitions_of(
         else:
             password, rights = None, dict.fromkeys(("configure", "write", "read"), _NOTHING)
         # Without this, a member could bind its own queue by another's key and get the copies.
-        keys = _any_of(re.escape(topology.address(member, lane).key) for lane in _LANES)
+        keys = _any_of(re.escape(topology.address(member, lane).key) for lane in LANES)
         grant = {"user": user, "vhost": vhost}
         made["users"].append(_user(user, password))
         made["permissions"].append({**grant, **rights})
@@ -48,7 +46,7 @@ def definitions_of(
 def _rights(topology: Topology, member: str, operates: bool) -> dict[str, str]:
     prefix, name = re.escape(topology.prefix), re.escape(member)
     # No name has a dot, so one that begins with another's cannot match.
-    own = [rf"{prefix}\.({'|'.join(_LANES)})\.{name}", rf"{prefix}\.(mailbox|process)\.{name}\..+"]
+    own = [rf"{prefix}\.({'|'.join(LANES)})\.{name}", rf"{prefix}\.(mailbox|process)\.{name}\..+"]
     # Declaring a work queue takes write on its dead-letter exchange.
     written = [topology.agents, topology.topics, topology.expired, "amq.default"]
     read = [topology.agents, topology.topics, topology.events, topology.directory]

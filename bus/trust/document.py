@@ -17,7 +17,7 @@ format = {format}
 id = "{team}"
 version = 1
 
-# Who may cancel, answer and replay the work of others: names, or role:x.
+# Who may signal and answer others' tasks, and replay dead letters: names, or role:x.
 operators = []
 
 # Who may open work with whom, one way. Each end is a name, role:x or *.

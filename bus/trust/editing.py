@@ -199,7 +199,7 @@ class _Change:
         path = self.files.member_keys().get(name)
         held = read_keys(path) if path else []
         if path and not known:  # It may be a removed member's, and stolen.
-            fix = f"delete it, or use it with --key {held[0].public}"
+            fix = f"delete it, or use it with --public-key {held[0].public}"
             raise fault(path, f"a key is here already; {fix}")
         keys = [PrivateKey(), *(key for key in held if key.public in known)]
         self._key_files[path or self.files.key_of(name)] = keys

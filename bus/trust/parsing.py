@@ -145,7 +145,7 @@ class _Reader:
     def _link(self, item: str, members: Collection[str]) -> tuple[str, str]:
         ends = link_ends(item)
         if len(ends) != 2 or not all(ends) or "<" + ARROW in item:
-            fix = f'write "caller {ARROW} callee", one for each direction'
+            fix = f'write "caller {ARROW} agent", one for each direction'
             raise self._mistake(("links",), f"{shown(item)} is not a link; {fix}", item)
         for end in ends:
             self._check_end(end, {*members, EVERYONE}, "links", item)
@@ -164,7 +164,7 @@ class _Reader:
     def _texts(self, table: dict[str, Any], place: Place) -> list[str]:
         value = table.get(place[-1], [])
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-            example = f"caller {ARROW} callee" if place == ("links",) else "..."
+            example = f"caller {ARROW} agent" if place == ("links",) else "..."
             raise self._mistake(place, f'write a list of texts, as {place[-1]} = ["{example}"]')
         return value
 

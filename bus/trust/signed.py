@@ -43,29 +43,29 @@ def verified(content: str, anchor: str, origin: str) -> Signed:
     try:
         fields = json.loads(content)
         if fields["format"] > _FORMAT:
-            raise _refusal(origin, "it has a newer format; upgrade the bus", "invalid_manifest")
+            raise _refusal(origin, "it has a newer format; upgrade the bus", "manifest_invalid")
         text = fields["manifest"]
         statement, signature = _PURPOSE + text.encode(), bytes.fromhex(fields["signature"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         problem = f"it is cut short, or no signed manifest; {_FIX}"
-        raise _refusal(origin, problem, "invalid_manifest") from None
+        raise _refusal(origin, problem, "manifest_invalid") from None
     if not verifier(anchor)(statement, signature):
         problem = f"it was altered, or not signed by the key in team.pub; {_FIX}"
-        raise _refusal(origin, problem, "invalid_manifest")
+        raise _refusal(origin, problem, "manifest_invalid")
     return Signed(text, parse_manifest(text, origin))
 
 
 def check_unexpired(manifest: Manifest, now: float, origin: str) -> None:
     if manifest.has_expired(now):
         fix = "set a later `expires` in manifest.toml, and run `bus team sign`"
-        raise _refusal(origin, f"it expired at {manifest.expires}; {fix}", "expired_manifest")
+        raise _refusal(origin, f"it expired at {manifest.expires}; {fix}", "manifest_expired")
 
 
 def check_same_team(new: str, old: str, origin: str) -> None:
     if new != old:
         fix = "put the id back, or make the other team with `bus team init` in a new folder"
         problem = f"its id is {new!r}, but this team key belongs to {old!r}; {fix}"
-        raise _refusal(origin, problem, "invalid_manifest")
+        raise _refusal(origin, problem, "manifest_invalid")
 
 
 def check_succession(new: Edition, old: Edition, origin: str) -> None:
@@ -76,7 +76,7 @@ def check_succession(new: Edition, old: Edition, origin: str) -> None:
         problem = f"version {new.version} was seen here already, with other content"
     else:
         return
-    raise _refusal(origin, f"{problem}; {_FIX}", "stale_manifest")
+    raise _refusal(origin, f"{problem}; {_FIX}", "manifest_stale")
 
 
 def _refusal(origin: str, problem: str, code: str) -> SetupError:

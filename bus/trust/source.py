@@ -11,7 +11,7 @@ from bus.errors import SetupError
 from bus.trust.keys import PRIVATE, without_keys
 
 Place = tuple[str, ...]
-CODE = "invalid_manifest"
+CODE = "manifest_invalid"
 _KEY = re.compile(r"""\s*(?:\[+([^\]=]+)\]|([\w."' -]+)=)""")
 _SYNTAX_FIXES = {
     r"^\s*```": "remove the ``` lines, which are Markdown",

@@ -105,7 +105,7 @@ async def _replay(bus: Bus, order: LetterOrder) -> Facts:
 
 
 async def _purge(bus: Bus, order: LetterOrder) -> Facts:
-    count, wanted = await purge_dead(bus, order.refs), len(order.refs)
+    count, wanted = sum(await purge_dead(bus, order.refs)), len(order.refs)
     rest = " The rest were gone, or someone is reading them." if count < wanted else ""
     return {"ok": not rest, "message": f"Purged {count:,} of {wanted:,}.{rest}"}
 
@@ -124,11 +124,13 @@ def _may_retry(task: TaskRecord) -> bool:
 _BUTTONS = {
     Signal.PAUSE: Button(
         "Pause task",
-        "This holds the task and all beneath it at their next step. Their deadlines run on.",
+        "This pauses the task and all beneath it at their next step. Their deadlines run on.",
         lambda task: task.is_open and task.pause is None,
     ),
     Signal.RESUME: Button(
-        "Resume task", "This releases the task, unless its parent or owner holds it.", _may_resume
+        "Resume task",
+        "This lets the task go on, unless its parent is paused or its owner holds it.",
+        _may_resume,
     ),
     Signal.RETRY: Button(
         "Retry task",

@@ -32,7 +32,7 @@ from bus.wire.codec import explain
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
-Acting = Callable[..., contextlib.AbstractAsyncContextManager[Bus]]
+Acting = Callable[[], contextlib.AbstractAsyncContextManager[Bus]]
 STATIC = Path(__file__).parent / "static"
 _ACTIONS_AT_ONCE = 8
 _EVENT_PATIENCE = 2.0
@@ -42,7 +42,7 @@ _VIEWS = {
     "queues": pages.queues,
     "tasks": pages.tasks,
     "task": pages.task,
-    "questions": pages.questions,
+    "prompts": pages.prompts,
 }
 _STATUS = {InvalidMessage: 400, UnknownTask: 404, Refused: 409, Unreachable: 503, SetupError: 503}
 
@@ -53,8 +53,7 @@ async def dashboard(
 ) -> AsyncIterator[str]:
     """Serves the page and `/metrics`, and yields the URL. With no `acting` it is read-only.
 
-    `acting` connects for one action, so that looking never depends on a ledger. It takes
-    `connect`'s `name`.
+    `acting` connects for one action, so that looking never depends on a ledger.
     """
     mimetypes.add_type("text/javascript", ".js")  # A system's own table may say otherwise.
     async with monitoring(bus, quiet) as monitor:
@@ -117,8 +116,7 @@ class _Site:
     async def _act_on_letters(self, request: Request) -> Response:
         act = _named(request, actions.ON_LETTERS)
         order = await self._order(request, actions.LetterOrder)
-        # With no name, like `bus dead`: a new task's id derives from its caller's.
-        async with self._actor(name=None) as bus, self._at_letters:
+        async with self._actor() as bus, self._at_letters:
             return _json(await act(bus, order))
 
     async def _catch_up(self, task_id: str) -> None:
@@ -136,10 +134,10 @@ class _Site:
             raise InvalidMessage(explain(error)) from None
 
     @contextlib.asynccontextmanager
-    async def _actor(self, **options: None) -> AsyncIterator[Bus]:
+    async def _actor(self) -> AsyncIterator[Bus]:
         assert self._acting
         self._need_broker()
-        async with self._actors, self._acting(**options) as bus:
+        async with self._actors, self._acting() as bus:
             yield bus
 
     def _need_broker(self) -> None:

@@ -35,13 +35,13 @@ def _stuck(census: Census) -> Iterator[tuple[Finding, Link]]:
     groups: defaultdict[tuple[str, str], list[tuple[TaskRecord, Wait]]] = defaultdict(list)
     for record, wait in census.troubles:
         if wait.kind not in ("offline", "ledger", "agent-paused"):  # Told with the agent.
-            agent = "" if wait.kind == "question" else record.agent  # One page has them all.
+            agent = "" if wait.kind == "prompt" else record.agent  # One page has them all.
             groups[agent, wait.kind].append((record, wait))
     for (agent, kind), group in sorted(groups.items()):
         oldest, wait = min(group, key=lambda pair: pair[0].submitted_at)
-        if kind == "question":
+        if kind == "prompt":
             title = f"{counted(len(group), 'task')} waiting for a person's answer"
-            yield Finding("tasks", "warning", title, wait.fix, wait.why), {"view": "questions"}
+            yield Finding("tasks", "warning", title, wait.fix, wait.why), {"view": "prompts"}
             continue
         link = {"view": "tasks", "agent": agent, "stuck": "1"}
         link = link if group[1:] else {"view": "task", "id": oldest.id}

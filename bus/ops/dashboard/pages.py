@@ -23,7 +23,7 @@ T = TypeVar("T")
 Query = Mapping[str, str]
 PAGE = 50
 TREE_ROWS = 500
-_QUESTIONS = 100
+_PROMPTS = 100
 _EDGES = 60
 _SAMPLES = 10
 _BODY_SHOWN = 2000
@@ -43,7 +43,7 @@ def status(monitor: Monitor) -> Facts:
         "forgotten": monitor.history.forgotten,
         "open": census.open.total(),
         "stuck": census.stuck.total(),
-        "questions": census.questions.total(),
+        "prompts": census.prompts.total(),
         "unserved": sum(queue.unserved for queue in monitor.queues),
         "dead": monitor.dead_letters,
     }
@@ -158,15 +158,15 @@ def task(monitor: Monitor, query: Query) -> Facts:
     return {"id": record.id, "tree": tree, "total": len(rows), "buttons": buttons_for(record)}
 
 
-def questions(monitor: Monitor, _: Query) -> Facts:
+def prompts(monitor: Monitor, _: Query) -> Facts:
     """Those that have waited longest come first."""
     asked = [
-        question | {"task_text": record.text, "deadline": record.deadline and iso(record.deadline)}
+        prompt | {"task_text": record.text, "deadline": record.deadline and iso(record.deadline)}
         for record in monitor.history.open.values()
-        for question in views.question_facts(record)
+        for prompt in views.prompt_facts(record)
     ]
-    asked.sort(key=lambda question: question["asked_at"] or "")
-    return {"questions": asked[:_QUESTIONS], "total": len(asked)}
+    asked.sort(key=lambda prompt: prompt["asked_at"] or "")
+    return {"prompts": asked[:_PROMPTS], "total": len(asked)}
 
 
 def dead(found: Found, *, bodies: bool) -> Facts:

@@ -7,16 +7,16 @@ import { empty, prose } from "./parts.js";
 import { here, href } from "./place.js";
 import * as dead from "./views/dead.js";
 import * as overview from "./views/overview.js";
-import * as questions from "./views/questions.js";
+import * as prompts from "./views/prompts.js";
 import * as queues from "./views/queues.js";
 import * as task from "./views/task.js";
 import * as tasks from "./views/tasks.js";
 
-const VIEWS = { overview, tasks, task, questions, queues, dead };
+const VIEWS = { overview, tasks, task, prompts, queues, dead };
 const TABS = [
   { view: "overview", label: "Overview" },
   { view: "tasks", label: "Tasks", alarm: "stuck", tone: "bad" },
-  { view: "questions", label: "Questions", alarm: "questions", tone: "warn" },
+  { view: "prompts", label: "Questions", alarm: "prompts", tone: "warn" },
   { view: "queues", label: "Queues", alarm: "unserved", tone: "bad" },
   { view: "dead", label: "Dead letters", short: "Dead", alarm: "dead", tone: "warn" },
 ];
@@ -31,13 +31,13 @@ let timer;
 
 const viewName = () => (Object.hasOwn(VIEWS, here().view) ? here().view : "overview");
 const isSelecting = () => getSelection().type === "Range" && !document.activeElement.matches("input");
-const isHeld = () => frozen || isSelecting();
+const isStill = () => frozen || isSelecting();
 
 // A refresh that nobody `asked` for gives way to whatever the person is doing.
 async function refresh(asked) {
   clearTimeout(timer);
   const [mine, name, began] = [++turn, viewName(), performance.now()];
-  const mayShow = () => mine === turn && (asked || !isHeld());
+  const mayShow = () => mine === turn && (asked || !isStill());
   if (mayShow()) {
     const onlyStatus = !asked && shown.name === name && (VIEWS[name].onDemand || document.hidden);
     try {
@@ -76,7 +76,7 @@ function content() {
 const currentTab = () => TABS.find((tab) => tab.view === viewName()) ?? TABS[1];
 
 function header() {
-  const [tone, words] = isHeld() ? ["idle", frozen ? "Frozen" : "Held while you select"]
+  const [tone, words] = isStill() ? ["idle", frozen ? "Frozen" : "Frozen while you select"]
     : silence || status?.connected === false ? ["bad", "Not live"] : ["good", "Live"];
   return h("div.bar",
     h("a.brand", { href: "?" }, h("img", { src: "static/icon.svg", alt: "" }), h("span.wide", "Agent Bus")),

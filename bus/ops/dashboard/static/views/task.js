@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { compact, count, epoch, moment, number, sentence, shortId, span } from "../format.js";
 import { badge, card, fix, standing, stateOf, textOf, toneOf, when } from "../parts.js";
 import { go, here, href, taskHref } from "../place.js";
-import { question } from "./questions.js";
+import { promptCard } from "./prompts.js";
 
 const TICKS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 10_800, 21_600, 86_400];
 const ALL_STEPS_UP_TO = 80; // Past this many in a tree, only the chosen task shows its own.
@@ -20,7 +20,7 @@ export function view({ id, tree, total, buttons, status }) {
       h("div.buttons", !status.read_only && buttons.map((action) => button(action, task)))),
     task.why && callout(task.stuck ? "bad" : task.paused ? "warn" : "info", task.stuck ? "Why it is stuck" : "Why it is open", task.why, fix(task.fix)),
     task.error && callout(toneOf(task), task.error.code, task.error.message ?? ""),
-    tree.flatMap((row) => row.prompts).map((prompt) => question(prompt, status)),
+    tree.flatMap((row) => row.prompts).map((prompt) => promptCard(prompt, status)),
     facts(task, status.now),
     card("Timeline", `${size} · ${count(tree[0].tokens, "token")}`, timeline(tree, task, epoch(status.now))),
   ];
@@ -86,13 +86,13 @@ function timeline(tree, chosen, now) {
   }
 
   function stepRow(task, step, n) {
-    const began = epoch(step.began_at);
+    const began = epoch(step.started_at);
     const cutOff = step.error && !step.ended_at;
     const ended = cutOff ? task.replayed_at.map(epoch).find((at) => at > began) ?? end(task) : end(step);
     return h("div.row.step", { key: `${task.id} ${n}` },
       h("span.label.line", indent(task.depth + 1),
         h("bdi", step.name ?? "a step"),
-        task.attempts > 1 && h("span.faint", `attempt ${step.attempt}`), step.error && h("span.bad", step.error)),
+        task.attempts > 1 && h("span.faint", `attempt ${step.attempt}`), step.error && h("span.bad", step.error.code)),
       h("span.track", piece(`run ${step.error ? "bad" : step.ended_at ? "idle" : "info"}`, began, ended)),
       h("span.number", !cutOff && span(ended - began)));
   }

@@ -15,19 +15,19 @@ function remember(id, facts) {
   dispatchEvent(new Event("redraw"));
 }
 
-export function view({ questions, total, status }) {
-  const part = questions.length < total ? `the oldest ${number(questions.length)} of ` : "";
+export function view({ prompts, total, status }) {
+  const part = prompts.length < total ? `the oldest ${number(prompts.length)} of ` : "";
   return [
     heading("Questions", h("span.muted", part + count(total, "open question"))),
-    questions.map((each) => question(each, status)),
+    prompts.map((each) => promptCard(each, status)),
     !total && h("div.card", empty("No question is open", "Those that agents ask with `task.prompt` appear here.")),
   ];
 }
 
-export function question(facts, status) {
+export function promptCard(facts, status) {
   const asked = { ...facts, ...known.get(facts.id) };
   const left = asked.deadline && epoch(asked.deadline) - epoch(status.now);
-  return h("section.card.question", { key: asked.id },
+  return h("section.card.prompt", { key: asked.id },
     h("p.muted",
       h("b", asked.agent), " asked ", when(asked.asked_at, status.now), " in ",
       h("a", { href: taskHref(asked.task_id) }, h("bdi", asked.task_text || `task ${shortId(asked.task_id)}`)),
@@ -45,7 +45,7 @@ function controls({ id, task_id, question: words, buttons }, readOnly) {
   const reveal = async () => remember(id, await send("reveal", {}));
   if (buttons.length) {
     return h("div.buttons", buttons.map((button) =>
-      h("button.choice", { disabled, onclick: () => answer(button.id) }, button.label || button.id)));
+      h("button.answer", { disabled, onclick: () => answer(button.id) }, button.label || button.id)));
   }
   if (readOnly) return null;
   if (words === null) return h("div.buttons", h("button", { disabled, onclick: reveal }, "Show the question"));
