@@ -1,40 +1,46 @@
-"""Every example in the README and the docs is run."""
+"""The docs' Python examples run, and their links lead somewhere.
+
+test_docs_examples.py follows their commands, and uses their other blocks.
+"""
 
 import json
 import re
-import shlex
-import signal
-import sys
-from pathlib import Path
 
 import pytest
 
 from bus import AgentMessage
 from bus.wire.cards import Card
 from bus.wire.topology import Topology
-from bus_agents.teamfile import load_team
+from manual import PAGES, ROOT, blocks, commands, save, text_of
+from manual_unrun import NOT_RUN
 
-ROOT = Path(__file__).parent.parent
-README = ROOT / "README.md"
-PAGES = sorted(ROOT.glob("docs/*.md"))
+DOCS = [page for page in PAGES if page.startswith("docs/")]
+# How many blocks of a kind a page has, and the test that reads them all.
+READ_BY = {
+    ("docs/architecture.md", "mermaid"): (1, "test_architecture", "test_the_state_diagram_is"),
+    ("docs/manifest.md", "toml"): (1, "test_manifest", "test_the_documented_file_is_valid"),
+    ("docs/protocol.md", "json"): (3, "test_docs", "test_the_protocols_samples_are_valid"),
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def read_elsewhere(page, language):
+    """Whether test_docs_examples.py may leave these blocks alone."""
+    return (page, language) in READ_BY or (language == "python" and page in DOCS)
 
 
-def save(code, folder):
-    named = re.match(r"# (\w+\.py)\n", code)
-    file = folder / (named[1] if named else "example.py")
-    file.write_text(code)
-    return file
+def test_the_exceptions_are_all_still_true():
+    for (page, language), (count, module, test) in READ_BY.items():
+        assert len(blocks(page, language)) == count, f"have {test} read them all"
+        assert f"def {test}" in text_of(f"tests/{module}.py")
+    lines = [line for page in PAGES for text in blocks(page, "sh") for line, _ in commands(text)]
+    assert [rule for rule in NOT_RUN if not any(re.search(rule, line) for line in lines)] == []
 
 
 @pytest.mark.parametrize(
     "code",
     [
-        pytest.param(code, id=f"{page.stem}-{number}")
-        for page in PAGES
+        pytest.param(code, id=f"{(ROOT / page).stem}-{number}")
+        for page in DOCS
         for number, code in enumerate(blocks(page, "python"), 1)
     ],
 )
@@ -45,40 +51,15 @@ async def test_an_example_in_the_docs_runs(code, spawn, tmp_path, bus_url):
     assert await process.exit_code() == 0, process.stdout + process.stderr
 
 
-async def test_the_readmes_team_answers_the_command_and_the_program(
-    rabbitmq, spawn, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
-    _, program = [save(code, tmp_path) for code in blocks(README, "python")]
-    commands = {
-        words[2]: words[1:]
-        for block in blocks(README, "sh")
-        for line in block.splitlines()
-        if (words := shlex.split(line, comments=True))[1] == "bus"
-    }
-    team = await spawn("-m", *commands["run"]).says("ready")
-    for caller in (spawn("-m", *commands["ask"]), spawn(program), spawn(program)):
-        assert (await caller.exit_code(), caller.stdout) == (0, "Read a paper on queues.\n")
-    team.signal(signal.SIGINT)
-    assert await team.exit_code() == 0
-
-
-def test_the_readmes_team_file_loads(tmp_path, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "never sent")
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent))
-    (file := tmp_path / "agents.toml").write_text(*blocks(README, "toml"))
-    assert [agent.name for agent in load_team(file)] == ["tester", "lead"]
-
-
 def test_the_protocols_samples_are_valid():
-    envelope, response, card = blocks(ROOT / "docs/protocol.md", "json")
+    envelope, response, card = blocks("docs/protocol.md", "json")
     assert json.loads(AgentMessage.from_json(envelope).to_json()) == json.loads(envelope)
     assert AgentMessage.from_json(response).correlation_id == AgentMessage.from_json(envelope).id
     assert json.loads(Card.model_validate_json(card).model_dump_json()) == json.loads(card)
 
 
 def test_the_protocol_states_every_queue_argument():
-    topology, page = Topology("t"), (ROOT / "docs/protocol.md").read_text()
+    topology, page = Topology("t"), text_of("docs/protocol.md")
     parts = [
         *topology.exchanges(),
         *topology.shared_queues(),
@@ -90,8 +71,9 @@ def test_the_protocol_states_every_queue_argument():
     assert [argument for argument in stated if argument not in page] == []
 
 
-@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
+    page = ROOT / page
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
