@@ -1,0 +1,19 @@
+"""Public names, signatures, flags and routes: see docs/stability.md."""
+
+import pytest
+
+from samples import CURRENT, RELEASED
+from surface import surface
+
+
+def recorded(release):
+    return set((release / "surface.txt").read_text().splitlines())
+
+
+@pytest.mark.parametrize("release", sorted(RELEASED.glob("*.*.*")), ids=lambda path: path.name)
+def test_all_that_was_released_is_still_there(release):
+    assert sorted(recorded(release) - surface()) == []
+
+
+def test_nothing_has_become_public_by_accident():
+    assert sorted(surface() - recorded(CURRENT)) == [], "see CONTRIBUTING.md, under Releases"
