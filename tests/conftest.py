@@ -7,6 +7,8 @@ import pytest
 from bus.runtime.outbox import Outbox
 from support import PROGRAMS, Journal, Process
 
+pytest_plugins = ["parallel"]
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
@@ -56,8 +58,8 @@ def spawn(tmp_path):
     """Starts Python processes, and kills those that are left when the test ends."""
     started, numbers = [], itertools.count()
 
-    def start(*arguments, env=None):
-        started.append(Process(tmp_path / f"process-{next(numbers)}", *arguments, env=env))
+    def start(*arguments, **options):
+        started.append(Process(tmp_path / f"process-{next(numbers)}", *arguments, **options))
         return started[-1]
 
     yield start

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import aio_pika
 
+import forks
 from bus import Agent
 from bus.ops.dead import list_dead
 
@@ -91,13 +92,16 @@ class Journal:
 
 
 class Process:
-    """Python with these arguments. Its output goes to files, so it can never block on a pipe."""
+    """Python with these arguments. Its output goes to files, so it can never block on a pipe.
 
-    def __init__(self, log, *arguments, env=None):
+    It is a fork, unless `cold` asks for a new interpreter.
+    """
+
+    def __init__(self, log, *arguments, env=None, cold=False):
         self._out, self._err = log.with_suffix(".out"), log.with_suffix(".err")
         paths = {"PYTHONPATH": str(PROGRAMS.parent), "PYTHONUNBUFFERED": "1"}
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.popen = subprocess.Popen(
+            self.popen = (subprocess.Popen if cold else forks.Popen)(
                 [sys.executable, *map(str, arguments)],
                 env=os.environ | paths | (env or {}),
                 stdin=subprocess.DEVNULL,

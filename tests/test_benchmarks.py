@@ -2,17 +2,18 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 
+import forks
 from benchmarks import speed
 from benchmarks.catalog import BENCHMARKS
 from benchmarks.figures import Figure, Wrong, judged
 from benchmarks.lab import Lab, echoed
 from benchmarks.processes import ROOT
-from programs.forked import Forked
 from support import queue_state
 
 TINY = 0.001
@@ -21,11 +22,18 @@ NOT_TOGETHER = {"speed", "replicas-postgres"}
 SLOWEST = {"ledger", "recovery"}
 
 
+def forked(arguments, env, log):
+    with log.open("wb") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        return forks.Popen([sys.executable, *arguments], env=env, cwd=ROOT, **streams)
+
+
 def lab_in(folder, url):
     folder.mkdir()
-    return Lab(url, folder, scale=TINY, tuning="heartbeat=1", launch=Forked)
+    return Lab(url, folder, scale=TINY, tuning="heartbeat=1", launch=forked)
 
 
+@pytest.mark.slow
 async def test_every_benchmark_runs(bus_url, tmp_path):
     turns = asyncio.Semaphore(4)  # They spend much of their time waiting.
 

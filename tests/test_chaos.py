@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import forks
 from benchmarks.chaos.check import check
 from benchmarks.chaos.cluster import Cluster
 from benchmarks.chaos.journal import Entry
@@ -12,6 +13,12 @@ from benchmarks.chaos.plan import BROKER, CALLER, Kill, Node, Tree, make_plan
 from benchmarks.chaos.run import Run
 
 
+@pytest.fixture
+def forked_workers(monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", forks.Popen)
+
+
+@pytest.mark.slow
 def test_a_short_run_has_no_violation():
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.chaos", "--tasks=100", "--kills=6", "--seed=1"],
@@ -24,6 +31,7 @@ def test_a_short_run_has_no_violation():
         assert f"1 {victim}," in done.stdout.replace(")", ",")
 
 
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize(("sabotage", "rule"), [("outbox", "ending"), ("duplicates", "repeat")])
 async def test_the_checker_notices_sabotage(private_broker, tmp_path, sabotage, rule):
     plan = make_plan(seed=2, tasks=120, kills=3, spare=(BROKER, CALLER, "leaf.replica"))
@@ -31,6 +39,8 @@ async def test_the_checker_notices_sabotage(private_broker, tmp_path, sabotage, 
     assert rule in {violation.rule for violation in result.violations}
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.timeout(400)  # Four starts of a node, which a busy machine makes slow.
 async def test_work_goes_on_while_a_cluster_lacks_the_node_that_led_a_queue(tmp_path):
     plan = make_plan(seed=1, tasks=50, kills=1, cluster=True)

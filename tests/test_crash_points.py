@@ -19,6 +19,7 @@ EVERY = {"plain": 1, "steered": int(os.environ.get("TEST_CRASH_EVERY", "7"))}
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("job", ANSWERS)
+@pytest.mark.slow
 async def test_a_crash_at_any_point_loses_and_repeats_nothing(rabbitmq, spawn, journal, job):
     program = PROGRAMS / "crash_points.py"
     lanes = [

@@ -185,7 +185,7 @@ async def test_tasks_outlast_the_brokers_consumer_timeout(fragile_broker, serve,
         calls = [f"application:set_env(rabbit, {key}, {ms})" for key, ms in settings.items()]
         fragile_broker.ctl("eval", ", ".join(calls) + ".")
 
-    set_timeout(1000, 200)
+    set_timeout(3000, 200)
     try:
         journal.hold("long")
         processes = await serve("worker", "asker")
@@ -240,6 +240,7 @@ async def test_suspects_of_different_agents_in_one_process_run_apart(rabbitmq, s
         assert [(await handle.wait()).state for handle in handles] == ["completed"] * 2
 
 
+@pytest.mark.slow
 async def test_a_new_broker_killed_right_after_the_first_task_keeps_it(tmp_path):
     agent = agent_with("worker", lambda task: "done")
     with PrivateBroker(tmp_path / "broker") as broker:

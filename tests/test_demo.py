@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import forks
 from bus import connect
 from bus_agents.demo import checks
 from bus_agents.demo.crash import judge
@@ -52,7 +53,7 @@ def project(folder):
 
 def demo(*arguments):
     command = [sys.executable, "-m", "bus", "demo", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=150)
+    return forks.run(command, text=True, timeout=150)
 
 
 def report_of(*arguments):
@@ -229,6 +230,7 @@ async def test_bus_run_serves_the_whole_team(rabbitmq, spawn, project):
     assert "demo-python has read up to module_29.py" in progress
 
 
+@pytest.mark.slow
 async def test_crashes_change_nothing(project):
     done = demo(project, "--crash", "--json")
     assert done.returncode == 0, done.stderr

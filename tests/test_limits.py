@@ -385,7 +385,8 @@ async def test_a_task_that_expires_in_its_queue_is_ended_by_its_agent(any_broker
     assert isinstance(status.error, DeadlineExceeded)
 
 
-async def test_threaded_steps_that_await_the_bus_do_not_deadlock(memory):
+async def test_threaded_steps_that_await_the_bus_do_not_deadlock(memory, monkeypatch):
+    monkeypatch.setenv("BUS_TUNING", "drain=0.2,timeout=120")  # A hundred sends wait their turn.
     all_asked = asyncio.Barrier(100)
 
     def nested(task, name):

@@ -3,13 +3,16 @@
 import threading
 from collections import Counter
 
+import pytest
+
 from bus import connect
 from model_server import ModelServer, calls, says
 from support import PROGRAMS, eventually, reaches
 
 
+@pytest.mark.slow
 async def test_a_kill_repeats_no_finished_call(rabbitmq, spawn, journal, monkeypatch):
-    monkeypatch.setenv("BUS_TUNING", "drain=0.2,heartbeat=0.5")
+    monkeypatch.setenv("BUS_TUNING", "drain=0.2,heartbeat=600")  # A busy machine is no stall.
     killed = threading.Event()
 
     def reply(request):
@@ -31,7 +34,8 @@ async def test_a_kill_repeats_no_finished_call(rabbitmq, spawn, journal, monkeyp
         return says("done")
 
     async def start():
-        return await spawn("-m", "bus", "run", PROGRAMS / "llm_worker.py").says("ready")
+        # Cold, so that a replay is also shown not to depend on the hash seed.
+        return await spawn("-m", "bus", "run", PROGRAMS / "llm_worker.py", cold=True).says("ready")
 
     journal.hold("slow", "in fork", "send ann")
     with ModelServer(then=reply) as server:

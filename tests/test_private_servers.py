@@ -152,6 +152,7 @@ def test_a_server_dies_with_the_process_that_holds_it(tmp_path):
 
 
 @reads_proc
+@pytest.mark.slow
 def test_broker_up_status_down(tmp_path):
     def command(*args):
         main = "from bus.cli.broker import broker; broker()"
@@ -194,17 +195,17 @@ def test_postgres_without_docker(bus_postgres_url):
 """
 
 
-def test_the_plugin_works_in_another_project(tmp_path, private_broker):
+def test_the_plugin_works_in_another_project(tmp_path, bus_url):
     (tmp_path / "test_theirs.py").write_text(USERS_TESTS)
     done = python(
         *("-m", "pytest", "-s", f"--basetemp={tmp_path / 'tmp'}"),
         cwd=tmp_path,
-        BUS_TEST_URL=private_broker.url,
+        BUS_TEST_URL=bus_url,
         PYTEST_ADDOPTS="",
         DOCKER_HOST=f"unix://{tmp_path}/absent.sock",
     )
     assert "3 passed" in done.stdout, done.stdout + done.stderr
-    assert f"port {urlsplit(private_broker.url).port}" in done.stdout
+    assert f"port {urlsplit(bus_url).port}" in done.stdout
     assert processes_in(tmp_path) == []
 
 

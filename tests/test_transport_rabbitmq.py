@@ -139,6 +139,7 @@ async def test_connecting_to_a_mute_peer_ends(proxy):
             pass
 
 
+@pytest.mark.slow
 async def test_tls_checks_the_brokers_certificate(tmp_path, bus_team):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")

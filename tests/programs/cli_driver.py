@@ -13,6 +13,7 @@ import sys
 import termios
 from dataclasses import dataclass
 
+import forks
 from support import PROGRAMS, eventually
 
 AGENTS = PROGRAMS / "cli_agents.py"
@@ -38,14 +39,12 @@ class Ran:
 
 async def bus(*arguments, stdin=b"", cwd=None, env=None, stdout=subprocess.PIPE):
     done = await asyncio.to_thread(
-        subprocess.run,
+        forks.run,
         [*COMMAND, *map(str, arguments)],
         input=stdin,
         stdout=stdout,
-        stderr=subprocess.PIPE,
         cwd=cwd,
         env=os.environ | (env or {}),
-        timeout=60,
     )
     return Ran(done.returncode, (done.stdout or b"").decode(), done.stderr.decode())
 
@@ -62,7 +61,7 @@ class Terminal:
         fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 40, columns, 0, 0))
         os.set_blocking(self._keyboard, False)
         self._written = b""
-        self._process = subprocess.Popen(
+        self._process = forks.Popen(
             [*COMMAND, *arguments],
             stdin=device,
             stdout=device,
