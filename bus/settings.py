@@ -20,6 +20,7 @@ Teams = str | Sequence[str]
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _PORTS = {"amqp": 5672, "amqps": 5671}
 _DAY = 86_400
+LONGEST = 3650 * _DAY  # Of any length of time.
 # The smallest broker limit is 16 MiB; pydantic cannot write much deeper than 250 levels.
 _CEILINGS = {"message_bytes": 15 * 1024 * 1024, "message_depth": 200, "heartbeat": 3600}
 
@@ -42,26 +43,26 @@ class Tuning:
     def __post_init__(self) -> None:
         for setting in fields(self):
             name, value, whole = setting.name, getattr(self, setting.name), setting.type is int
-            ceiling = _CEILINGS.get(name, 3650 * _DAY)
+            ceiling = _CEILINGS.get(name, LONGEST)
             is_number = isinstance(value, int if whole else int | float) and type(value) is not bool
             if not is_number or not (0 < value <= ceiling or (name == "drain" and value == 0)):
                 kind = "a whole number" if whole else "a number"
                 raise SetupError(f"tuning {name} must be {kind} above 0, up to {ceiling:,}")
 
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """From `heartbeat=1,drain=30`."""
-        known = {setting.name: setting.type for setting in fields(cls)}
-        values: dict[str, Any] = {}
-        for pair in filter(str.strip, text.split(",")):
-            name, _, number = (part.strip().lower() for part in pair.partition("="))
-            if name not in known:
-                raise SetupError(f"unknown tuning {name!r}; use any of {', '.join(known)}")
-            try:
-                values[name] = int(number) if known[name] is int else float(number)
-            except ValueError:
-                values[name] = math.nan
-        return cls(**values)
+
+def tuning_from(text: str) -> Tuning:
+    """From `heartbeat=1,drain=30`."""
+    known = {setting.name: setting.type for setting in fields(Tuning)}
+    values: dict[str, Any] = {}
+    for pair in filter(str.strip, text.split(",")):
+        name, _, number = (part.strip().lower() for part in pair.partition("="))
+        if name not in known:
+            raise SetupError(f"unknown tuning {name!r}; use any of {', '.join(known)}")
+        try:
+            values[name] = int(number) if known[name] is int else float(number)
+        except ValueError:
+            values[name] = math.nan
+    return Tuning(**values)
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Settings:
                 "in the same order, or unset BUS_TEAM"
             )
         place = os.fspath(ledger or _variable("BUS_LEDGER") or _default_ledger(urls))
-        tuning = tuning or Tuning.parse(_variable("BUS_TUNING"))
+        tuning = tuning or tuning_from(_variable("BUS_TUNING"))
         return [cls(urls, name, place, tuning, at) for name, at in zip_longest(teams, folders)]
 
     @property
@@ -180,5 +181,7 @@ def _identity(url: str) -> str:
 def _default_ledger(urls: tuple[str, ...]) -> str:
     if urls[0].startswith(MEMORY):
         return MEMORY
-    broker = sha256(" ".join(sorted(map(_identity, urls))).encode()).hexdigest()[:12]
-    return str(state_folder() / "ledgers" / broker)
+    # Each node names a folder, so that the one in use is still found when a node is added.
+    names = (sha256(node.encode()).hexdigest()[:12] for node in sorted(map(_identity, urls)))
+    folders = [state_folder() / "ledgers" / name for name in names]
+    return str(next(filter(Path.is_dir, folders), folders[0]))

@@ -13,10 +13,10 @@ from bus.payloads import ControlSignal, ExecutionContext, ExecutionRequest
 from bus.runtime.connection import session_of
 from bus.trust import chains, editing
 from bus.wire import notes
-from bus.wire.context import Hop
 from bus.wire.envelope import MessageType, compose
 from bus.wire.events import Event
 from bus.wire.parcels import Parcel
+from bus.wire.task import Hop
 from bus.wire.topology import to_queue
 from insider import make_team, only_links, parcel, post, reasons
 from support import agent_with, dead_letters, eventually, forever, reaches
@@ -36,7 +36,7 @@ def request(sender, to, payload, **options):
 
 async def reply_to(bus, message, about):
     session, (to,) = session_of(bus), message.receivers
-    with session.expecting(about) as reply:
+    with session.replies.expecting(about) as reply:
         sender = message.sender.agent_id
         await post(bus, parcel(bus, message, to.agent_id, sender, reply_to=session.queue.name))
         return await reply

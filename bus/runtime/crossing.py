@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -22,9 +23,9 @@ from bus.runtime.teams import Membership, first_match
 from bus.runtime.watch import Watch
 from bus.transactions import attempts, caller
 from bus.transactions.tx import Tx
-from bus.wire.context import Hop, Limits
 from bus.wire.envelope import stored
 from bus.wire.failures import revive
+from bus.wire.task import Budget, Hop
 
 _TIES = "crossings"  # Notices in the child's ledger; their kind is the parent's team.
 _LOOK_EVERY = 0.5
@@ -66,7 +67,7 @@ async def delegate_among(
     return await _cross(attempt, order, there, memo)
 
 
-async def keep_ties(parents: Participant, children: Participant, ceiling: Limits | None) -> None:
+async def keep_ties(parents: Participant, children: Participant, ceiling: Budget | None) -> None:
     """Cancel the children whose parents have ended, and count the tokens of those that have."""
     team = parents.seat.topology.team
 
@@ -87,17 +88,21 @@ async def keep_ties(parents: Participant, children: Participant, ceiling: Limits
 
     def untie(tx: Tx, ties: list[str]) -> None:
         for tie in ties:
-            call_id, _, bond = tie.split()
+            call_id, _, bond, *_ = tie.split()
             if bond == "attached" and (call := tx.store.get(CallRow, call_id)):
                 tx.store.mark_collected(call_id)
                 caller.cancel(tx, call, "its parent has ended")
             tx.store.drop_notice(_TIES, team, tie)
 
+    took = 0.0
     while True:
-        await asyncio.sleep(min(_LOOK_EVERY, parents.session.tuning.heartbeat))
+        # With many ties, a pass is long, and gets a tenth of the time.
+        await asyncio.sleep(max(min(_LOOK_EVERY, parents.session.tuning.heartbeat), 10 * took))
+        began = time.thread_time()
         ties = await children.transact(read) if children.active else {}
         if ties and (settled := await parents.transact(partial(settle, ties=ties))):
             await children.transact(partial(untie, ties=settled))
+        took = time.thread_time() - began
 
 
 class _Crossing(Watch):
@@ -163,7 +168,7 @@ async def _open(there: Membership, root: Order, detached: bool) -> Watch | Excep
             return watch
 
 
-def _budget_beneath(chain: Sequence[Hop], asked: Limits | None) -> Limits:
+def _budget_beneath(chain: Sequence[Hop], asked: Budget | None) -> Budget:
     """Depth shrinks, as only that can end a loop that runs through several teams."""
     depths = [
         hop.budget.depth - (len(chain) - index)

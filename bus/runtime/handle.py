@@ -19,15 +19,15 @@ from bus.runtime.threads import blocking_in_threads
 from bus.runtime.watch import Watch
 from bus.transactions import caller, prompts
 from bus.wire import codec
-from bus.wire.context import Prompt
 from bus.wire.notes import MAX_STEERING_TEXT, Answer
+from bus.wire.task import Prompt
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
 
 
 class Handle:
-    """Cancelling an `await` on any of these methods leaves the task running."""
+    """Canceling an `await` on any of these methods leaves the task running."""
 
     def __init__(self, watch: Watch) -> None:
         self.id = watch.id
@@ -66,7 +66,7 @@ class Handle:
             why = f"the result is not a valid {mismatch.title}: {codec.explain(mismatch)}"
             raise InvalidMessage(why, agent=status.agent, task_id=self.id) from None
 
-    def updates(self, after: int = 0) -> AsyncIterator[Update]:
+    def updates(self, *, after: int = 0) -> AsyncIterator[Update]:
         """Each update after the cursor, once and in order. The last one has the final state."""
         return self._watch.updates(after)
 
@@ -84,7 +84,7 @@ class Handle:
         note = Answer(caller=row.caller, prompt=prompt, value=value)
         message = watch.participant.seat.note(note, row.agent, row.id, row.expires_at - time.time())
         session.post.encode(message)
-        with session.expecting(message.id) as reply:
+        with session.replies.expecting(message.id) as reply:
             await watch.commit(
                 lambda tx: prompts.send_answer(tx, watch.row(tx), message, session.queue.name)
             )

@@ -12,8 +12,8 @@ from bus.ledger.rows import MemberRow, ScopeRow
 from bus.rules.admission import Judgement, Spent, admit, capped, is_stuck, token_refusal
 from bus.transactions.tx import Tx
 from bus.trust import chains
-from bus.wire.context import Failure, Hop
 from bus.wire.notes import Exhausted, Verdict
+from bus.wire.task import Failure, Hop
 
 Chain = Sequence[Hop]
 _CHAIN = TypeAdapter(tuple[Hop, ...], config={"defer_build": True})
@@ -181,7 +181,9 @@ def _kept_until(tx: Tx, root: Hop, until: float) -> float:
 
 def _open_beneath(tx: Tx, root: str, scope: UUID) -> list[MemberRow]:
     task = str(scope)
-    return [m for m in tx.store.open_members(root) if task in m.chain and m.id != task]
+    # The text is a quick first sieve: a chain also names the task that one follows.
+    named = (m for m in tx.store.open_members(root) if task in m.chain)
+    return [m for m in named if any(hop.task == scope for hop in _chain_of(m)[:-1])]
 
 
 def _path(chain: Chain) -> list[tuple[UUID, str]]:

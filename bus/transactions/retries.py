@@ -11,12 +11,13 @@ from bus.ledger.rows import TaskRow
 from bus.rules import ids
 from bus.rules.admission import tightest
 from bus.rules.work import Work, work_of
+from bus.settings import LONGEST
 from bus.transactions import conversations, reports, sharing
 from bus.transactions.tx import Tx
-from bus.wire.context import Hop, State
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored, via
 from bus.wire.names import folded
 from bus.wire.notes import Control, Terms
+from bus.wire.task import Hop, State
 
 EARLIER = "earlier"  # The memo with the ids of the failed tasks that this one retries.
 KEPT = "kept "  # Before the name of a step that one of those finished.
@@ -106,7 +107,7 @@ def _reopen(tx: Tx, row: TaskRow, sender: str, *, missed: bool) -> UUID:
     allowed = (work.deadline or 0) - old.timestamp.timestamp()
     allowed = allowed if allowed > 0 else tx.seat.tuning.deadline
     fresh = {
-        "deadline": datetime.fromtimestamp(tx.now + min(allowed, 3650 * 86_400), UTC),
+        "deadline": datetime.fromtimestamp(tx.now + min(allowed, LONGEST), UTC),
         "chain": (Hop(task=new_id, agent=tx.seat.name, budget=tightest(work.chain)),),
         "retry_of": work.id,
         "conversation": row.conversation or row.id,
