@@ -22,14 +22,15 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 async def eventually(condition, within=30):
     """Poll until the condition, sync or async, gives something true, and return that."""
-    give_up = time.monotonic() + within
+    began = time.monotonic()
     while True:
         value = condition()
         value = await value if inspect.isawaitable(value) else value
         if value:
             return value
-        assert time.monotonic() < give_up, f"not true within {within} s: {value!r}"
-        await asyncio.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < within, f"not true within {within} s: {value!r}"
+        await asyncio.sleep(min(0.02 + waited / 8, 0.25))  # A look may cost a new connection.
 
 
 async def dead_letters(bus, at_least):
@@ -88,7 +89,7 @@ class Journal:
 
     async def pass_gate(self, gate):
         while (self.folder / f"hold {gate}").exists():
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.03)
 
 
 class Process:

@@ -1,6 +1,6 @@
 """Runs a nested job again and again, dying at its first, second, third… commit, confirm or ack.
 
-After each death a new process finishes the job.
+After each death a new process finishes the job, and then runs the next one until it dies.
 """
 
 import asyncio
@@ -125,19 +125,24 @@ def die_at(point):
     trip(Acks, "_settle", "ack")
 
 
-async def run(point, *, dies):
+async def finish(bus, point):
+    answer = await job(bus, str(point))
+    journal.write(f"{point} answered {json.dumps(answer)}")
+
+
+async def run(point):
     async with connect(name="api", agents=agents, tuning=NO_LEASE_ENDS) as bus:
-        if dies:
-            die_at(point)
-        answer = await job(bus, str(point))
-        journal.write(f"{point} answered {json.dumps(answer)}")
+        if point > first:
+            await finish(bus, point - stride)
+        die_at(point)
+        await finish(bus, point)
         os._exit(0)
 
 
-def in_a_process(point, *, dies):
+def in_a_process(point):
     if (child := os.fork()) == 0:
         try:
-            asyncio.run(run(point, dies=dies))
+            asyncio.run(run(point))
         except BaseException:
             sys.excepthook(*sys.exc_info())
         os._exit(1)
@@ -147,8 +152,6 @@ def in_a_process(point, *, dies):
 job, agents = JOBS[sys.argv[1]]
 first, stride = map(int, sys.argv[2:])
 for point in range(first, 500, stride):
-    if (code := in_a_process(point, dies=True)) != DIED:
+    if (code := in_a_process(point)) != DIED:
         sys.exit(code)  # Past the last point, the job simply finishes.
-    if code := in_a_process(point, dies=False):
-        sys.exit(code)
 sys.exit("the job never finished undisturbed")
