@@ -13,6 +13,7 @@ from pathlib import Path
 
 import aio_pika
 
+import forks
 from bus import Agent
 from bus.ops.dead import list_dead
 
@@ -21,14 +22,15 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 async def eventually(condition, within=30):
     """Poll until the condition, sync or async, gives something true, and return that."""
-    give_up = time.monotonic() + within
+    began = time.monotonic()
     while True:
         value = condition()
         value = await value if inspect.isawaitable(value) else value
         if value:
             return value
-        assert time.monotonic() < give_up, f"not true within {within} s: {value!r}"
-        await asyncio.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < within, f"not true within {within} s: {value!r}"
+        await asyncio.sleep(min(0.02 + waited / 8, 0.25))  # A look may cost a new connection.
 
 
 async def dead_letters(bus, at_least):
@@ -87,17 +89,20 @@ class Journal:
 
     async def pass_gate(self, gate):
         while (self.folder / f"hold {gate}").exists():
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.03)
 
 
 class Process:
-    """Python with these arguments. Its output goes to files, so it can never block on a pipe."""
+    """Python with these arguments. Its output goes to files, so it can never block on a pipe.
 
-    def __init__(self, log, *arguments, env=None):
+    It is a fork, unless `cold` asks for a new interpreter.
+    """
+
+    def __init__(self, log, *arguments, env=None, cold=False):
         self._out, self._err = log.with_suffix(".out"), log.with_suffix(".err")
         paths = {"PYTHONPATH": str(PROGRAMS.parent), "PYTHONUNBUFFERED": "1"}
         with self._out.open("w") as out, self._err.open("w") as err:
-            self.popen = subprocess.Popen(
+            self.popen = (subprocess.Popen if cold else forks.Popen)(
                 [sys.executable, *map(str, arguments)],
                 env=os.environ | paths | (env or {}),
                 stdin=subprocess.DEVNULL,
