@@ -38,13 +38,13 @@ def any_broker(request):
 
 
 @pytest.fixture
-def fragile_broker(private_broker, bus_team, tmp_path, monkeypatch):
+def fragile_broker(bus_private_broker, bus_team, tmp_path, monkeypatch):
     """`connect()` and subprocesses reach a broker that the test may kill."""
-    monkeypatch.setenv("BUS_URL", private_broker.url)
+    monkeypatch.setenv("BUS_URL", bus_private_broker.url)
     monkeypatch.setenv("BUS_TEAM", bus_team)
     monkeypatch.setenv("BUS_LEDGER", str(tmp_path / "ledger"))
     monkeypatch.setenv("BUS_TUNING", "drain=0.2")
-    return private_broker
+    return bus_private_broker
 
 
 @pytest.fixture

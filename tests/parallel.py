@@ -14,7 +14,7 @@ IN_MEMORY = Path("/dev/shm")
 ROOM_NEEDED = 4 * 1024**3
 MOST_WORKERS = 8
 # These are costly to set up, so all the tests that use one of them go to the same worker.
-COSTLY_FIXTURES = {"private_broker", "running_site", "browser", "bus_postgres_url"}
+COSTLY_FIXTURES = {"bus_private_broker", "running_site", "browser", "bus_postgres_url"}
 
 
 def pytest_xdist_auto_num_workers(config):

@@ -33,9 +33,9 @@ def test_a_short_run_has_no_violation():
 
 @pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize(("sabotage", "rule"), [("outbox", "ending"), ("duplicates", "repeat")])
-async def test_the_checker_notices_sabotage(private_broker, tmp_path, sabotage, rule):
+async def test_the_checker_notices_sabotage(bus_private_broker, tmp_path, sabotage, rule):
     plan = make_plan(seed=2, tasks=120, kills=3, spare=(BROKER, CALLER, "leaf.replica"))
-    result = await Run(plan, private_broker, tmp_path, sabotage=sabotage, patience=4).result()
+    result = await Run(plan, bus_private_broker, tmp_path, sabotage=sabotage, patience=4).result()
     assert rule in {violation.rule for violation in result.violations}
 
 

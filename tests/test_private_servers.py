@@ -67,33 +67,33 @@ def python(*args, cwd=None, **env):
     )
 
 
-async def test_a_durable_message_survives_a_kill(private_broker, bus_team):
-    url, pid = private_broker.url, private_broker.pid
+async def test_a_durable_message_survives_a_kill(bus_private_broker, bus_team):
+    url, pid = bus_private_broker.url, bus_private_broker.pid
     async with await aio_pika.connect(url, timeout=10) as connection:
         channel = await connection.channel()
         await channel.declare_queue(bus_team, durable=True, arguments={"x-queue-type": "quorum"})
         await channel.default_exchange.publish(aio_pika.Message(b"kept"), bus_team)
     # RabbitMQ saves the name of a new quorum queue up to half a second after declaring it.
-    private_broker.ctl("eval", "[dets:sync(Table) || Table <- dets:all()].")
+    bus_private_broker.ctl("eval", "[dets:sync(Table) || Table <- dets:all()].")
 
-    private_broker.kill()
-    assert not private_broker.running
+    bus_private_broker.kill()
+    assert not bus_private_broker.running
     with pytest.raises(SetupError, match="start"):
-        private_broker.ctl("status")
-    private_broker.start()
+        bus_private_broker.ctl("status")
+    bus_private_broker.start()
 
-    assert private_broker.url == url
-    assert private_broker.pid != pid
-    assert bus_team in private_broker.ctl("list_queues", "name")
+    assert bus_private_broker.url == url
+    assert bus_private_broker.pid != pid
+    assert bus_team in bus_private_broker.ctl("list_queues", "name")
     async with await aio_pika.connect(url, timeout=10) as connection:
         queue = await (await connection.channel()).get_queue(bus_team)
         assert (await queue.get(no_ack=True, timeout=30)).body == b"kept"
 
 
 @reads_proc
-def test_the_broker_listens_on_loopback_only(private_broker):
-    assert Path(f"/proc/{private_broker.pid}/comm").read_text() == "beam.smp\n"
-    addresses = listening_addresses(processes_in(private_broker.folder))
+def test_the_broker_listens_on_loopback_only(bus_private_broker):
+    assert Path(f"/proc/{bus_private_broker.pid}/comm").read_text() == "beam.smp\n"
+    addresses = listening_addresses(processes_in(bus_private_broker.folder))
     assert len(addresses) >= 3  # AMQP, distribution and epmd
     assert all(address.is_loopback for address in addresses)
 

@@ -23,6 +23,7 @@ from bus.ops.monitor import monitoring
 from bus.ops.probes import Probes
 from bus.runtime.connection import session_of
 from bus.runtime.logs import add_log_fields
+from metrics_page import documented_metrics
 from proxy import Proxy
 from support import PROGRAMS, agent_with, dead_letters, eventually, forever
 
@@ -338,9 +339,4 @@ async def test_the_alerts_and_the_docs_name_only_what_is_exported(memory):
         for label, values in re.findall(r'(\w+)=~?"(.*?)"', matchers):
             assert set(values.split("|")) <= {labels[label] for labels in exported}
 
-    page = (ROOT / "docs/monitoring.md").read_text()
-    for prefix, heading in (("bus_agent_", "A process's"), ("bus_team_", "The team's")):
-        section = page.split(f"### {heading} metrics")[1].split("###")[0]
-        first_cells = " ".join(re.findall(r"^\|(.*?)\|", section, re.MULTILINE))
-        documented = {prefix + name for name in re.findall(r"`(\w+)`", first_cells)}
-        assert documented == set(re.findall(rf"^# TYPE ({prefix}\w+)", text, re.MULTILINE))
+    assert documented_metrics() == set(re.findall(r"^# TYPE (bus_\w+)", text, re.MULTILINE))

@@ -54,7 +54,7 @@ def bus_env(
 
 
 @pytest.fixture
-def private_broker(_expendable_broker: "PrivateBroker") -> "PrivateBroker":
+def bus_private_broker(_expendable_broker: "PrivateBroker") -> "PrivateBroker":
     """A running broker that the test may kill. It is not the one behind `bus_url`."""
     _expendable_broker.start()
     return _expendable_broker

@@ -22,7 +22,7 @@ _ERLANG_FLAGS = (
 
 
 def wanted_version() -> str:
-    return os.environ.get("BUS_TEST_RABBITMQ") or DEFAULT_VERSION
+    return os.environ.get("BUS_TEST_RABBITMQ_VERSION") or DEFAULT_VERSION
 
 
 class PrivateBroker(PrivateServer):
