@@ -19,6 +19,7 @@ import sys
 import threading
 
 PRELOADED = ("bus.cli.run", "bus.transport.rabbitmq", "rich.console", "rich.table")
+_STREAMS = "stdin", "stdout", "stderr"
 _Usual = subprocess.Popen
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -79,7 +80,7 @@ class Popen(_Usual):
 
 def run(args, *, input=None, timeout=60, **options):
     """As `subprocess.run`, but it captures the output unless told otherwise."""
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    pipes = dict.fromkeys(_STREAMS, subprocess.PIPE)
     with Popen(args, **pipes | options) as process:
         try:
             out, err = process.communicate(input, timeout)
@@ -149,7 +150,7 @@ def _become(request, streams):
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
-    for number, (name, stream) in enumerate(zip(("stdin", "stdout", "stderr"), streams)):
+    for number, (name, stream) in enumerate(zip(_STREAMS, streams, strict=True)):
         os.dup2(stream, number)
         os.close(stream)
         text = _reopened(number, getattr(sys, name))
