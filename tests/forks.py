@@ -170,6 +170,7 @@ def _become(request, streams):
 def _reopened(number, old):
     unbuffered = number > 0 and bool(os.environ.get("PYTHONUNBUFFERED"))
     raw = open(number, "wb" if number else "rb", 0 if unbuffered else -1, closefd=False)  # noqa: SIM115
+    getattr(raw, "raw", raw).name = old.name
     by_line = not unbuffered and (number == 2 or raw.isatty())
     return io.TextIOWrapper(raw, old.encoding, old.errors, "\n", by_line, unbuffered)
 

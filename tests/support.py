@@ -15,7 +15,7 @@ import aio_pika
 
 import forks
 from bus import Agent
-from bus.ops.dead import list_dead
+from bus.ops.dead import find_dead
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -31,6 +31,12 @@ async def eventually(condition, within=30):
         waited = time.monotonic() - began
         assert waited < within, f"not true within {within} s: {value!r}"
         await asyncio.sleep(min(0.02 + waited / 8, 0.25))  # A look may cost a new connection.
+
+
+async def list_dead(bus, limit=1000):
+    """Dead letters by time, and how many there are in all."""
+    found = await find_dead(bus, limit=limit)
+    return found.letters, found.total
 
 
 async def dead_letters(bus, at_least):

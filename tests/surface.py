@@ -20,6 +20,7 @@ from bus.ops.probes import Probes
 from bus.runtime.shared import Shared
 from bus.testing import plugin
 from bus.trust.identity import CallerName
+from bus_agents.a2a import server as a2a_server
 from metrics_page import documented_metrics
 from samples import CURRENT
 
@@ -42,7 +43,8 @@ def _default(value):
 
 
 def _function(name, function):
-    yield f"{name}() {'async' if inspect.iscoroutinefunction(inspect.unwrap(function)) else 'def'}"
+    awaited = inspect.iscoroutinefunction(inspect.unwrap(function))
+    yield f"{name}() {'async' if awaited and not name.startswith('bus.sync.') else 'def'}"
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for place, each in enumerate(parameters):
         default = "" if each.default is each.empty else _default(each.default)
@@ -123,19 +125,30 @@ def _found(pattern, *globs):
     return {found for file in files for found in re.findall(pattern, file.read_text("utf-8"))}
 
 
+def _documented_codes():
+    """Some are put together at run time, where no search of the source would find them."""
+    rows = _found(r"(?m)^\| `[A-Z]\w+` \|.*", "docs/tasks.md")
+    cells = (row.split("|")[-2] for row in rows)
+    codes = {code for cell in cells for code in re.findall(r"`([a-z_]+)`", cell)}
+    return codes | _found(r"`(a2a_[a-z]+|team_file)`", "docs/a2a-members.md", "docs/team-file.md")
+
+
 def _others():
     source = "bus/**/*.py", "agents/**/*.py"
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     kinds = {
         "variable": _found(r'"(BUS_[A-Z_]+)"', *source),
-        "code": _found(r'\bcode="([a-z_]+)"', *source),
+        "code": _found(r'\bcode="([a-z_]+)"', *source) | _documented_codes(),
         "metric": documented_metrics(),
         "extra": project["optional-dependencies"].keys() - {"dev"},
         "entry point group": _found(r'"(bus\.(?:commands|loaders))"', *source),
         "fixture": {name for name in vars(plugin) if name.startswith("bus_")},
         "route run": {route.path for route in Probes([], "team").app.routes},
         "route dashboard": _found(r'Route\("(/(?!api)\w*)"', "bus/ops/dashboard/app.py"),
-        "route a2a": _found(r'\bRoute\("?([\w/]+)', "agents/bus_agents/a2a/server.py"),
+        "route a2a": {
+            getattr(a2a_server, found, found)
+            for found in _found(r'\bRoute\("?([\w/]+)', "agents/bus_agents/a2a/server.py")
+        },
         "route mcp": _found(r'"(/\w+)"', "agents/bus_agents/mcp/transports.py"),
     }
     for kind, names in kinds.items():

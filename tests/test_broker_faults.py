@@ -11,7 +11,6 @@ import aio_pika
 import pytest
 
 from bus import Agent, AgentMessage, NoRoute, Retry, TaskFailed, Tuning, Unreachable, connect
-from bus.ops.dead import list_dead
 from bus.runtime.connection import session_of
 from bus.runtime.events import backwards, end_of_events
 from bus.runtime.streams import new_mark
@@ -19,7 +18,7 @@ from bus.transport.base import LinkLost
 from bus.transport.rabbitmq import RabbitTransport
 from bus.wire.topology import Topology
 from proxy import Proxy, dead_port, with_port
-from support import PROGRAMS, agent_with, amqp, dead_letters, eventually, queue_state
+from support import PROGRAMS, agent_with, amqp, dead_letters, eventually, list_dead, queue_state
 from test_messages import listener, values
 
 WORKER = PROGRAMS / "message_agent.py"

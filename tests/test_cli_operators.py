@@ -100,7 +100,12 @@ async def test_finding_and_fixing_what_is_stuck(rabbitmq, elsewhere):
         handle = await team.delegate("lead", HOSTILE)
         await handle.wait()
         short = handle.id[:8]
-        assert f'lead asked "{SHOWN}"' in (await elsewhere("tasks", "--state", "OPEN")).succeeded()
+
+        async def listed_as_asking():
+            listing = await elsewhere("tasks", "--state", "OPEN")
+            return f'lead asked "{SHOWN}"' in listing.succeeded()
+
+        await eventually(listed_as_asking)
         (await elsewhere("answer", short, "go")).succeeded()
 
         async def stuck():

@@ -10,7 +10,9 @@ from bus_agents.teamfile import load_team
 
 pytestmark = pytest.mark.usefixtures("memory")
 SECRET = {"OPENAI_API_KEY", "GH_TOKEN", "PGPASSWORD", "npm_config__authToken", "AWS_SECRET_2"}
+SECRET |= {"DB_PASS", "MYSQL_PWD", "GITHUB_PAT", "OTEL_EXPORTER_OTLP_HEADERS"}
 PLAIN = {"MAX_TOKENS", "TOKENIZERS_PARALLELISM", "KEYBOARD", "MONKEY", "GIT_CONFIG_KEY_9", "DSN"}
+PLAIN |= {"OLDPWD", "CLASSPATH", "COMPAT", "BYPASS"}
 
 
 @pytest.fixture(autouse=True)

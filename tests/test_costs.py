@@ -45,7 +45,7 @@ async def test_a_caller_reads_no_result_back_that_it_has_just_stored(memory, mon
     monkeypatch.setattr(SqliteDriver, "execute", noting)
     async with connect(name="api", agents=[agent_with("echo", echo)]) as bus:
         assert await bus.ask("echo", data=1) == 1
-    used = [sql.split()[0] for sql in statements if " bodies " in sql]
+    used = [sql.split()[0] for sql in statements if " bus_bodies " in sql]
     assert set(used) == {"CREATE", "INSERT"}
 
 

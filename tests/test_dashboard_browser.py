@@ -118,7 +118,7 @@ async def test_filters_live_in_the_url_and_a_refresh_gives_way(page):
         await web.bus.ask("worker", "plums")
         await web.until(tasks=4)
         await refresh(page)
-        await expect(page.locator(".pulse")).to_contain_text("Held")
+        await expect(page.locator(".pulse")).to_contain_text("Frozen")
         assert await page.evaluate("getSelection().toString()") == "pears"
         await button(page, "Freeze").click()
         await page.evaluate("getSelection().empty()")
@@ -132,9 +132,9 @@ async def test_filters_live_in_the_url_and_a_refresh_gives_way(page):
 async def test_questions_take_buttons_and_text_that_outlives_a_refresh(page):
     async with site() as web:
         choice = await web.bus.delegate("asker", "Ship it?", data={"y": "Ship", "n": "Hold"})
-        await web.until(questions=1)
+        await web.until(prompts=1)
         free = await web.bus.delegate("asker", "Which colour?")
-        await web.until(questions=2)
+        await web.until(prompts=2)
         await page.goto(f"{web.url}/?view=prompts")
         field = page.get_by_label("Your answer")
         await field.press_sequentially("deep")
@@ -174,7 +174,7 @@ async def test_markup_stays_text_and_every_view_fits_a_phone(page):
         failed = await web.bus.delegate("lead", f"fail {MARKUP}")
         await web.bus.delegate("asker", MARKUP + "w" * 300, data=[MARKUP])
         await web.kill_letters(MARKUP)
-        await web.until(questions=1, open=1, tasks=3)
+        await web.until(prompts=1, open=1, tasks=3)
         await page.set_viewport_size({"width": 390, "height": 800})
         await page.goto(f"{web.url}/?view=task&id={failed.id}")
         for view, title in [(None, "fail")] + [
@@ -193,7 +193,7 @@ async def test_signing_in_to_a_read_only_dashboard(page):
         web.http.headers["authorization"] = "Bearer open-sesame"
         task = await web.bus.delegate("asker", "Ship it?", data=["Ship"])
         await web.kill_letters("lost")
-        await web.until(questions=1)
+        await web.until(prompts=1)
         await page.goto(f"{web.url}/?view=task&id={task.id}")
         for token, then in (("guess", "That is not the token."), ("open-sesame", "read-only")):
             await page.get_by_label("Token").fill(token)

@@ -16,7 +16,6 @@ from bus.ops.dead import (
     Selection,
     causes,
     find_dead,
-    list_dead,
     newest_dead,
     purge_dead,
     replay_dead,
@@ -28,7 +27,7 @@ from bus.wire.stamps import restamped
 from bus.wire.topology import to_queue
 from programs.cli_agents import single, worker
 from programs.cli_driver import UUID, Terminal, bus
-from support import agent_with, amqp, dead_letters, eventually, queue_state
+from support import agent_with, amqp, dead_letters, eventually, list_dead, queue_state
 
 
 async def put(queue, *messages):

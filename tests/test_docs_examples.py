@@ -15,10 +15,11 @@ import httpx
 import pytest
 import trustme
 import yaml
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 from mcp import Client, StdioServerParameters
 
 from bus import Agent, AgentMessage, SetupError, Tuning, connect
-from bus.ops.dead import list_dead
 from bus.testing import PrivateBroker
 from bus.trust.parsing import parse_manifest
 from bus.web import Access
@@ -28,7 +29,7 @@ from bus_agents.tools import Toolbox
 from manual import PAGES, ROOT, blocks, fenced, save, text_of
 from manual_reader import Reader
 from mcp_team import call, words
-from support import agent_with, dead_letters, eventually, reaches
+from support import agent_with, dead_letters, eventually, list_dead, reaches
 from test_docs import read_elsewhere
 from test_node import node_modules  # noqa: F401
 
@@ -127,6 +128,18 @@ async def test_a2a_members(reader):
         assert (await reader.through("bus ask")).out == "outsider: Convert 10 USD to EUR\n"
 
 
+def with_nothing_critical(issued, authority):
+    """Erlang turns down a client's certificate for the extensions that trustme marks critical."""
+    old = x509.load_pem_x509_certificate(issued.cert_chain_pems[0].bytes())
+    period = old.not_valid_before_utc, old.not_valid_after_utc
+    kept = [x509.Extension(each.oid, False, each.value) for each in old.extensions]
+    new = x509.CertificateBuilder(
+        old.issuer, old.subject, old.public_key(), old.serial_number, *period, kept
+    )
+    key = load_pem_private_key(authority.private_key_pem.bytes(), None)
+    return new.sign(key, old.signature_hash_algorithm).public_bytes(Encoding.PEM)
+
+
 @follows("docs/broker-access.md")
 async def test_broker_access(reader, rabbitmq, tmp_path):
     write("team.py", "from bus import Agent\nwriter = Agent('writer')\nwriter.task(lambda _: 1)")
@@ -134,7 +147,7 @@ async def test_broker_access(reader, rabbitmq, tmp_path):
     authority.cert_pem.write_to_path("ca.pem")
     for name in ("broker", "writer"):
         issued = authority.issue_cert("127.0.0.1", common_name=f"{rabbitmq}.{name}")
-        issued.cert_chain_pems[0].write_to_path(f"{name}.pem")
+        Path(f"{name}.pem").write_bytes(with_nothing_critical(issued, authority))
         issued.private_key_pem.write_to_path(f"{name}.key")
     # One broker serves the whole page, so it keeps its plain port and its passwords.
     config = reader.take("ini").replace("listeners.tcp = none", "auth_mechanisms.2 = PLAIN")

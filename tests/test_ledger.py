@@ -232,7 +232,8 @@ async def test_a_full_disk_acks_nothing_and_work_goes_on_after(rabbitmq, serve, 
         process.kill()
 
         async def all_back_in_the_queue():
-            return await queue_state(f"bus.{rabbitmq}.tasks.worker") == (3, 0)
+            # The kill may also have come before the first task's ack.
+            return await queue_state(f"bus.{rabbitmq}.tasks.worker") in ((3, 0), (4, 0))
 
         await eventually(all_back_in_the_queue)
         journal.hold("job 0")

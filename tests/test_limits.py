@@ -196,9 +196,16 @@ async def test_open_tasks_refuse_rather_than_deadlock(any_broker):
         assert await bus.ask("root", budget=Budget(open_tasks=1)) == ["open_tasks"] * 2
 
 
-@pytest.mark.parametrize("limits", [{"turns": 0}, {"tokens": "9"}, {"turn": 5}])
-def test_a_wrong_budget_says_what_a_budget_has(limits):
-    with pytest.raises(InvalidMessage, match="a budget has turns, tokens"):
+@pytest.mark.parametrize(
+    ("limits", "cause"),
+    [
+        ({"turns": 0}, "turns: .* greater than"),
+        ({"tokens": "9"}, "tokens: .* integer"),
+        ({"turn": 5}, "it has turns, tokens"),
+    ],
+)
+def test_a_wrong_budget_names_the_cause(limits, cause):
+    with pytest.raises(InvalidMessage, match=cause):
         Budget(**limits)
 
 

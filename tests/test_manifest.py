@@ -360,7 +360,7 @@ def test_a_mistake_names_its_line_and_its_fix(folder, old, new, fix):
     edit(folder, end=PEOPLE + "[people.bo]\n")
     line = ((folder / "manifest.toml").read_text().partition(old)[0] + new).count("\n") + 1
     edit(folder, old, new)
-    with pytest.raises(SetupError, match=rf"team\.toml, line {line}: .*{re.escape(fix)}"):
+    with pytest.raises(SetupError, match=rf"manifest\.toml, line {line}: .*{re.escape(fix)}"):
         sign(folder)
 
 
@@ -383,7 +383,8 @@ def test_the_commands(tmp_path, monkeypatch):
     monkeypatch.setenv("BUS_TEAM", "Shop")
     assert "BUS_TEAM=shop" in team("init", tmp_path, "a", "b").stderr
     team("add", tmp_path, "c", "--role", "dev", "--skill", "sql", "--description", "\x1b[2J[b]")
-    assert "no public key" in str(team("add", tmp_path, "d", "--public-key", "x").exception)
+    with pytest.raises(SetupError, match="no public key"):
+        team("add", tmp_path, "d", "--public-key", "x")
     warnings = team("link", tmp_path, "a", "role:dve").stderr
     assert "no member has role:dve" in warnings
     assert "everyone may still call" in warnings

@@ -16,9 +16,8 @@ from bus import (
     Unreachable,
     connect,
 )
-from bus.ops.dead import list_dead
 from bus.payloads import ContextUpdate, Operation
-from support import dead_letters, eventually
+from support import dead_letters, eventually, list_dead
 
 pytestmark = pytest.mark.usefixtures("any_broker")
 

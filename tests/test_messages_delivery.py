@@ -9,10 +9,9 @@ from uuid import uuid4
 import pytest
 
 from bus import Agent, AgentMessage, DeliveryMode, Retry, TaskFailed, Tuning, connect
-from bus.ops.dead import list_dead
 from bus.payloads import ExecutionContext, ExecutionRequest
 from bus.wire.topology import Address
-from support import dead_letters, eventually
+from support import dead_letters, eventually, list_dead
 from test_messages import listener, values
 from test_transport import Wire, bodies
 

@@ -153,6 +153,8 @@ MISTAKES = [
     (CAT + "env = { N = 1 }", "line 3: agents.a.env.N: it must be text"),
     (CAT + 'env.N = { from_env = "NOT_SET" }', "line 3: agents.a.env: .*NOT_SET.*export"),
     (CAT + f'env.GH_TOKEN = "{SECRET}"', "line 3: agents.a.env.GH_TOKEN: keep secrets out"),
+    (CAT + f'env.PGPASSWORD = "{SECRET}"', "line 3: agents.a.env.PGPASSWORD: keep secrets out"),
+    (CAT + f'env.SECRET_KEY = "{SECRET}"', "line 3: agents.a.env.SECRET_KEY: keep secrets out"),
     (CAT + "description = \u201cx\u201d", "line 3: .*curly quotes"),
     (CAT + "rerun = False", "line 3: .*lower case"),
     (CAT + "rerun\u00a0= false", "line 3: .*no-break space"),

@@ -21,7 +21,7 @@ from bus import (
     UnknownTask,
     connect,
 )
-from bus.ops.dead import list_dead, replay_dead
+from bus.ops.dead import replay_dead
 from bus.ops.reading import Reader
 from bus.ops.retiring import forget_agent
 from bus.payloads import (
@@ -46,7 +46,7 @@ from bus.wire.parcels import Parcel, dead_letter
 from bus.wire.topology import Address, Topology, to_queue
 from insider import edit, make_team, only_links, parcel, post, reasons
 from programs.cli_driver import bus as command
-from support import agent_with, dead_letters, eventually, forever, reaches
+from support import agent_with, dead_letters, eventually, forever, list_dead, reaches
 
 CONTEXT = ExecutionContext(task_id="", item_id="", cycle=0, workspace_root="", workspace_id="")
 WORK = ExecutionRequest(command="bare", context=CONTEXT, input_artifacts=[])

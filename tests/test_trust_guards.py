@@ -7,7 +7,6 @@ from uuid import UUID, uuid4
 import pytest
 
 from bus import Agent, Budget, TaskFailed, connect
-from bus.ops.dead import list_dead
 from bus.ops.retiring import forget_agent
 from bus.payloads import ControlSignal, ExecutionContext, ExecutionRequest
 from bus.runtime.connection import session_of
@@ -19,7 +18,7 @@ from bus.wire.parcels import Parcel
 from bus.wire.task import Hop
 from bus.wire.topology import to_queue
 from insider import make_team, only_links, parcel, post, reasons
-from support import agent_with, dead_letters, eventually, forever, reaches
+from support import agent_with, dead_letters, eventually, forever, list_dead, reaches
 
 CONTEXT = ExecutionContext(task_id="", item_id="", cycle=0, workspace_root="", workspace_id="")
 WORK = ExecutionRequest(command="bare", context=CONTEXT, input_artifacts=[])

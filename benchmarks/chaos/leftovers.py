@@ -51,6 +51,6 @@ def _read(location: str, name: str) -> tuple[str, dict[str, int]]:
         driver.begin()
         ledger_id = driver.execute("SELECT value FROM bus_meta WHERE name = 'id'")[0][0]
         return ledger_id, {
-            what: driver.execute(f"SELECT count(*) FROM {rows}")[0][0]
+            what: driver.execute(f"SELECT count(*) FROM bus_{rows}")[0][0]
             for what, rows in _OPEN_ROWS.items()
         }

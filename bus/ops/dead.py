@@ -31,7 +31,6 @@ __all__ = [
     "Selection",
     "causes",
     "find_dead",
-    "list_dead",
     "newest_dead",
     "purge_dead",
     "replay_dead",
@@ -61,12 +60,6 @@ class Replayed:
     ok: bool
     outcome: str
     task_id: str | None = None
-
-
-async def list_dead(bus: Bus, limit: int = DEFAULT_LIMIT) -> tuple[list[DeadLetter], int]:
-    """Up to `limit` dead letters by time, and how many there are in all. All stay in the queue."""
-    found = await find_dead(bus, limit=limit)
-    return found.letters, found.total
 
 
 async def find_dead(

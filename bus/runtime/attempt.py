@@ -93,7 +93,7 @@ class Attempt:
         return {child.id for child in self.past.children}
 
     async def commit(self, job: Callable[[Tx, TaskRow], T], *, alone: bool = False) -> T:
-        """If the task is no longer this attempt's, the handler is cancelled instead."""
+        """If the task is no longer this attempt's, the handler is canceled instead."""
         try:
             return await self.submit(job, alone=alone)
         except Fenced:

@@ -12,7 +12,7 @@ from bus.errors import InvalidMessage, Refused
 from bus.ledger.rows import CallRow
 from bus.runtime import controls
 from bus.runtime.attempt import branch
-from bus.runtime.orders import AnyOptions, ChildOptions, Order, RootOptions, order_of
+from bus.runtime.orders import ChildOptions, FollowUpOptions, Order, RootOptions, order_of
 from bus.runtime.recorded import adapter_for
 from bus.runtime.status import Status, Update
 from bus.runtime.threads import blocking_in_threads
@@ -126,7 +126,7 @@ class Handle:
         await controls.steer(self._watch, text, key)
 
     @blocking_in_threads
-    async def follow_up(self, text: str = "", **options: Unpack[AnyOptions]) -> "Handle":
+    async def follow_up(self, text: str = "", **options: Unpack[FollowUpOptions]) -> "Handle":
         """Open the next task of this conversation. It starts when those before it have ended."""
 
         def order_for(agent: str, as_child: bool) -> Order:

@@ -65,6 +65,11 @@ class StartOptions(Content, AtTheRoot, total=False):
     pass
 
 
+class FollowUpOptions(Content, AtTheRoot, total=False):
+    key: str | None
+    detached: bool
+
+
 class AnyOptions(RootOptions, ChildOptions, total=False):
     pass
 

@@ -214,7 +214,7 @@ class Runner:
                     State.FAILED if attempt.number > 1 else State.REJECTED, error, *place
                 )
             if threads.is_cancellation(error):
-                # If the whole loop is being cancelled, the ledger is too, and never stores this.
+                # If the whole loop is being canceled, the ledger is too, and never stores this.
                 log.warning("the handler of task %s was canceled, and not by the bus", task.id)
                 return Ending(State.FAILED, errors=as_failed(error, *place))
             if _shares_deadline(error, attempt):

@@ -32,7 +32,7 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def is_cancellation(error: BaseException) -> bool:
-    """This task is being cancelled, as opposed to a CancelledError that users' code let leak."""
+    """This task is being canceled, as opposed to a CancelledError that users' code let leak."""
     task = asyncio.current_task()
     return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
 

@@ -12,7 +12,7 @@ _MAX_GLIMPSES = 512
 
 
 class Wakeups:
-    """A signal only says "look again": the ledger holds the truth, so an extra one is harmless."""
+    """A wake-up only says "look again": the ledger holds the truth, so an extra one is harmless."""
 
     def __init__(self) -> None:
         self._listeners: dict[str, list[Listener]] = {}

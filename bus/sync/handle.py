@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack, overload
 from bus.rules.lifecycle import is_final
 from bus.runtime.handle import Handle as AsyncHandle
 from bus.runtime.lookup import Scope
-from bus.runtime.orders import AnyOptions
+from bus.runtime.orders import FollowUpOptions
 from bus.runtime.status import Update
 from bus.sync.connection import Connection
 from bus.sync.process import Connector
@@ -78,7 +78,7 @@ class Handle:
         """Replay an open task. For a failed one, open a new task that keeps its finished steps."""
         return self._leads_to(lambda handle: handle.retry(reason))
 
-    def follow_up(self, text: str = "", **options: Unpack[AnyOptions]) -> "Handle":
+    def follow_up(self, text: str = "", **options: Unpack[FollowUpOptions]) -> "Handle":
         """Open the next task of this conversation. It starts when those before it have ended."""
         return self._leads_to(lambda handle: handle.follow_up(text, **options))
 

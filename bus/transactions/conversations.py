@@ -17,7 +17,7 @@ from bus.wire.notes import Steer
 from bus.wire.task import Hop
 
 MAX_STEERING = 1000
-MAX_EXCHANGES = 100
+MAX_EARLIER = 100
 MAX_EARLIER_BYTES = 32 * 1024 * 1024
 ABANDONED = b"null"
 _TURN, _KEPT_TURN = "turn", "turn of the failed task"
@@ -52,7 +52,7 @@ def take_turn(tx: Tx, row: TaskRow, own: Hop) -> list[Stored] | str:
         if blocker := _blocker(tx, row, own):
             tx.store.add_notice(blocker, reports.AWAITED, "", row.expires_at)
             return blocker
-        ended = tx.store.ended_in_conversation(row.conversation, row.sender, MAX_EXCHANGES)
+        ended = tx.store.ended_in_conversation(row.conversation, row.sender, MAX_EARLIER)
         memo = tx.store.memo(row.ref, _KEPT_TURN) or orjson.dumps([task.ref for task in ended])
         tx.store.set_memo(row.ref, _TURN, memo)
     records, room = [], MAX_EARLIER_BYTES

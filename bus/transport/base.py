@@ -103,7 +103,7 @@ class Transport(Protocol):
         """Changes nothing, and works under an alarm. A `member` needs only its own queues."""
 
     async def publish(self, parcel: Parcel) -> asyncio.Future[None]:
-        """Wait for a connection and for room; cancelled until then, nothing was sent.
+        """Wait for a connection and for room; canceled until then, nothing was sent.
 
         The future gives the broker's confirm, or a NotSent.
         """

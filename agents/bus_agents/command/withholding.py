@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 log = logging.getLogger("bus")
 # Not TOKENS, which are counted, nor GIT_CONFIG_KEY_n, without which git does not start.
 _SECRET = re.compile(
-    r"(?:TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY"
-    r"|(?<![A-Z])(?<!GIT_CONFIG_)KEYS?)(?![A-Z])"
+    r"(?:TOKEN|SECRETS?|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|APIKEY|_PWD|^OTEL_\w*HEADERS"
+    r"|(?<![A-Z])(?<!GIT_CONFIG_)(?:KEYS?|PASS|PAT))(?![A-Z])"
 )
 
 

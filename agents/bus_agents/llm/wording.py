@@ -25,7 +25,7 @@ def prompt_for(task: Task, data: Any) -> str:
 
 
 def history_of(tasks: Iterable[tuple[EarlierTask, Any]]) -> Iterator[ModelMessage]:
-    """Each exchange comes with the part of its data that is meant for the model."""
+    """Each earlier task comes with the part of its data that is meant for the model."""
     for earlier, data in tasks:
         asked = [_request(earlier.text, data), *earlier.steering]
         yield ModelRequest([UserPromptPart(text) for text in asked])

@@ -76,7 +76,12 @@ ALLOW = {"model": TEXTS, "thinking_effort": TEXTS}
 KINDS = {"command": COMMAND, "model": LLM, "a2a": A2A}  # An agent has one of these keys.
 ANY_AGENT = COMMON | COMMAND | LLM | A2A
 
-_SECRET = re.compile(r"(?:^|_)(?:api_?key|token|secret|password)$", re.IGNORECASE)
+# Narrower than what a program is denied: TOKEN_FILE or SORT_KEY must be free to stand in a file.
+_SECRET = re.compile(
+    r"(?:(?:api|secret|access|private)_?key|token|secret|password|passwd|passphrase"
+    r"|_(?:pass|pat|pwd))$",
+    re.IGNORECASE,
+)
 _OTHER_WORDS = {
     "argv": "command",
     "args": "command",
