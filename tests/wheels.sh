@@ -36,6 +36,7 @@ install() {
 
 run_jobs() {
     export BUS_TEAM=wheel-$$-$RANDOM
+    local -x PYTHONWARNINGS=error::UserWarning
     venv/bin/bus demo --json >demo.json 2>demo.log || { cat demo.log; return 1; }
     venv/bin/bus run team.py 2>run.log &
     agents=$!
