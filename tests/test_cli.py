@@ -56,6 +56,8 @@ async def test_a_broken_added_command_fails_alone(added_commands):
     ("arguments", "cause"),
     [
         (["nonsense"], "No such command"),
+        (["taks"], "Did you mean 'tasks'"),
+        (["ask", "lead"], "a TEXT, or --data"),
         (["ask", "worker"], "TEXT"),
         (["ask", "worker", "x", "--data", "{"], "not JSON"),
         (["ask", "worker", "x", "--deadline", "nan"], "--deadline"),

@@ -62,7 +62,8 @@ def troubles(findings):
         ({"agents": [DOWN], "cards": last_card()}, "agents", 1),
         ({"agents": [DOWN], "queues": [BACKLOG]}, "agents", 2),
         ({"queues": [BACKLOG]}, "queues", 2),
-        ({"cards": last_card(running=1)}, None, 0),
+        ({"cards": last_card(running=1, heartbeat=8)}, None, 0),
+        ({"cards": last_card(heartbeat=5)}, "agents", 1),
         *(
             ({"agents": [DOWN], "cards": last_card(**{work: 1})}, "agents", 2)
             for work in ("running", "waiting", "open", "unsent")

@@ -5,7 +5,7 @@ import click
 from bus.cli.exits import Exit
 from bus.cli.following import how_to_answer
 from bus.cli.options import as_caller, as_json, task_id_argument, with_settings
-from bus.cli.output import one_line, write, write_json
+from bus.cli.output import one_line, say, write, write_json
 from bus.cli.prompts import ask_person, at_terminal, chosen, shown
 from bus.cli.stopping import Stopping
 from bus.ops.reading import whole_id
@@ -64,6 +64,7 @@ async def _answer(handle: Handle, prompts: list[Prompt], value: str) -> None:
             "(leave VALUE out to see them)"
         )
     await handle.answer(prompts[0].id, chosen(prompts[0], value) or value)
+    say(f"the answer is sent to task {handle.id}")
 
 
 async def _ask_each(handle: Handle, prompts: list[Prompt]) -> None:

@@ -11,10 +11,10 @@ from bus.cli.following import follow, say_why_it_waits
 from bus.cli.options import (
     as_caller,
     as_json,
+    budget_options,
     command_line,
     length_of_time,
     task_id_argument,
-    whole_number,
     with_settings,
 )
 from bus.cli.output import write, write_json, write_text
@@ -32,7 +32,7 @@ from bus.wire.task import Budget
 @with_settings
 @click.command()
 @click.argument("target")
-@click.argument("text")
+@click.argument("text", required=False)
 @click.option("--key", metavar="K", help="The same key again gives the same task.")
 @click.option(
     "--deadline",
@@ -43,12 +43,11 @@ from bus.wire.task import Budget
 @as_caller
 @click.option("--detach", is_flag=True, help="Print the task's id, and do not wait.")
 @click.option("--data", metavar="JSON", help="Structured input for the task.")
-@click.option("--turns", type=whole_number(1), metavar="N", help="The most tasks in its tree.")
-@click.option("--tokens", type=whole_number(1), metavar="N", help="The most tokens in its tree.")
+@budget_options
 @as_json
 def ask(
     target: str,
-    text: str,
+    text: str | None,
     key: str | None,
     deadline: float | None,
     caller: str | None,
@@ -60,22 +59,25 @@ def ask(
 ) -> None:
     """Give an agent a task, and print its result.
 
-    TARGET is an agent's name, role:X or skill:X. A TEXT of - is read from stdin.
+    TARGET is an agent's name, role:X or skill:X. A TEXT of - is read from stdin. With --data, it
+    may be left out.
     """
+    if text is None and data is None:
+        raise click.UsageError("Give the task a TEXT, or --data.")
     options = RootOptions(
         key=key,
         deadline=deadline,
         data=None if data is None else _parsed(data),
         budget=Budget(turns=turns, tokens=tokens),
     )
-    text = _read_stdin() if text == "-" else text
+    words = _read_stdin() if text == "-" else text or ""
     stopping = Stopping()
 
     async def delegate_and_follow() -> Status:
         async with connect(name=caller) as bus:
             # A task that is on its way may run, so its id must be known before we stop.
             stopping.is_graceful = lambda: True
-            handle = await bus.delegate(target, text, **options)
+            handle = await bus.delegate(target, words, **options)
             stopping.is_graceful = lambda: False
             stopping.advice = _how_to_go_on(handle.id)
             if detach:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from difflib import get_close_matches
 from importlib.machinery import SourceFileLoader
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import module_from_spec, spec_from_loader
@@ -39,7 +40,8 @@ def load_agents(source: str) -> list[Agent]:
 
 def _load_with(loader: EntryPoint, path: Path, wanted: str | None) -> list[Agent]:
     if not path.is_file():
-        raise Exit(f"there is no file {str(path)!r}; check the path and the current folder")
+        hint = _neighbour(path) or "check the path and the current folder"
+        raise Exit(f"there is no file {str(path)!r}; {hint}")
     try:
         return list(loader.load()(path, wanted))
     except BusError:
@@ -52,16 +54,26 @@ def _load(place: str) -> ModuleType:
     _make_importable(Path.cwd())
     path = Path(place)
     is_file = path.suffix == ".py" or not _is_module_name(place)
-    missing = Exit(f"there is no file or module {place!r}; name one, as in: bus run agents.py")
     if is_file and not path.is_file():
-        raise missing
+        raise _missing(place)
     try:
         return _load_file(path.resolve()) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         absent = error.name if isinstance(error, ModuleNotFoundError) else None
         if absent and not is_file and f"{place}.".startswith(f"{absent}."):
-            raise missing from None
+            raise _missing(place) from None
         raise Exit(f"cannot load {place}: {located(error)}") from None
+
+
+def _missing(place: str) -> Exit:
+    hint = _neighbour(Path(place)) or "name one, as in: bus run agents.py"
+    return Exit(f"there is no file or module {place!r}; {hint}")
+
+
+def _neighbour(path: Path) -> str | None:
+    names = [file.name for file in path.parent.glob("*") if file.suffix in (".py", ".toml")]
+    close = get_close_matches(path.name, names, n=1, cutoff=0.75)
+    return f"did you mean {str(path.parent / close[0])!r}?" if close else None
 
 
 def _load_file(path: Path) -> ModuleType:

@@ -105,3 +105,10 @@ def _export(context: click.Context, option: click.Parameter, value: str | None) 
 
 def _variable(setting: str) -> str:
     return f"BUS_{setting.upper()}"
+
+
+def budget_options(command: Callable[..., None]) -> Callable[..., None]:
+    for flag, things in ("--tokens", "tokens"), ("--turns", "tasks"):
+        meaning = f"The most {things} in its tree."
+        command = click.option(flag, type=whole_number(1), metavar="N", help=meaning)(command)
+    return command

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Iterator
+from difflib import get_close_matches
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import cast
@@ -57,6 +58,15 @@ class _Extensible(click.Group):
         module, _, attribute = _BUILT_IN[cmd_name][0].partition(":")
         with _loading_for_good():
             return cast(click.Command, getattr(import_module(module), attribute))
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        known = _BUILT_IN if args[0] in _BUILT_IN else self.list_commands(ctx)
+        is_typo = args[0] not in known and not ctx.resilient_parsing
+        if is_typo and (close := get_close_matches(args[0].lower(), known, n=1)):
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {close[0]!r}?")
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = {name: short_help for name, (_, short_help) in _BUILT_IN.items()} | _READY_MADE

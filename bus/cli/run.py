@@ -18,7 +18,7 @@ from bus.cli.options import showing_all_settings
 from bus.cli.otlp import exporting_spans
 from bus.cli.stopping import SIGNALS, Stopping
 from bus.errors import BusError
-from bus.runtime.agent import Agent, running_of
+from bus.runtime.agent import Agent, Handlers, handlers_of, running_of
 from bus.runtime.connect import connect
 from bus.runtime.connection import Bus, session_of
 from bus.settings import Settings
@@ -87,6 +87,9 @@ def run(
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):  # While loading, there is nothing to drain.
         agents = list(dict.fromkeys(agent for source in sources for agent in load_agents(source)))
+        for agent in agents:
+            if handlers_of(agent) == Handlers() and agent.lifespan is None:
+                log.warning("%s has no handler; add one, such as with @agent.task", agent.name)
         stopping = Stopping(exit_code=0)
         with exporting_spans(service="+".join(agent.name for agent in agents)):
             stopping.run(_serve(agents, take_over, http, stopping))

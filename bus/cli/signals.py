@@ -2,13 +2,14 @@
 
 import click
 
-from bus.cli.options import as_caller, task_id_argument, with_settings
+from bus.cli.options import as_caller, budget_options, task_id_argument, with_settings
 from bus.cli.output import say, write
 from bus.cli.stopping import Stopping
 from bus.ops.reading import whole_id
-from bus.ops.signals import Signaled, signal_agent, signal_task
+from bus.ops.signals import Signaled, retry_task, signal_agent, signal_task
 from bus.runtime.connect import connect
 from bus.wire.payloads import Signal
+from bus.wire.task import Budget
 
 _reason = click.option("--reason", metavar="R", help="Why; it is sent with the signal.")
 
@@ -25,12 +26,38 @@ def _for_task(signal: Signal, meaning: str) -> click.Command:
                 found = await whole_id(bus, task_id)
                 return await signal_task(bus, found, signal, reason, f"task {found}")
 
-        outcome = Stopping().run(send())
-        say(outcome.words)
-        if outcome.new_task:
-            write(f"{outcome.new_task}\n")
+        say(Stopping().run(send()).words)
 
     return command
+
+
+@with_settings
+@click.command()
+@task_id_argument
+@_reason
+@as_caller
+@budget_options
+def retry(
+    task_id: str, reason: str | None, caller: str | None, turns: int | None, tokens: int | None
+) -> None:
+    """Try a task again, keeping its finished steps.
+
+    An open task is interrupted and replayed. A failed one opens as a new task, whose id is printed,
+    with its old limits unless others are given.
+
+    The start of an ID is enough.
+    """
+    budget = Budget(turns=turns, tokens=tokens) if turns or tokens else None
+
+    async def send() -> Signaled:
+        async with connect(name=caller) as bus:
+            found = await whole_id(bus, task_id)
+            return await retry_task(bus, found, reason, f"task {found}", budget)
+
+    outcome = Stopping().run(send())
+    say(outcome.words)
+    if outcome.new_task:
+        write(f"{outcome.new_task}\n")
 
 
 def _for_agent(signal: Signal, meaning: str) -> click.Command:
@@ -53,10 +80,5 @@ cancel = _for_task(Signal.CANCEL, "Cancel a task and all beneath it.")
 skip = _for_task(Signal.SKIP, "Cancel a task as skipped, so that its parent can go on without it.")
 pause = _for_task(Signal.PAUSE, "Pause a task and all beneath it at their next step or delegation.")
 resume = _for_task(Signal.RESUME, "Let a paused task and all beneath it go on.")
-retry = _for_task(
-    Signal.RETRY,
-    "Try a task again, keeping its finished steps.\n\nAn open task is interrupted and replayed. "
-    "A failed one opens as a new task, whose id is printed.",
-)
 pause_agent = _for_agent(Signal.PAUSE, "Leave an agent's new tasks in its queue.")
 resume_agent = _for_agent(Signal.RESUME, "Let a paused agent take tasks again.")

@@ -15,6 +15,7 @@ from bus.wire.cards import Card
 Status = Literal["ok", "warning", "critical"]
 STATUSES: tuple[Status, ...] = ("ok", "warning", "critical")  # Each at its exit code.
 OLDEST_VERSION, NEWEST_MAJOR = (3, 13), 4
+_LATE = 2  # Seconds by which a heartbeat may be overdue, and go unremarked.
 SKEW_WARNING = 2.0
 SKEW_CRITICAL = 60.0  # A publish's default TTL.
 UNSENT_WARNING = 30.0
@@ -187,14 +188,12 @@ def _absence(agent: AgentInfo, team: Team, stuck: int) -> Iterator[Finding]:
         effects.append("it had work in hand when last heard")
     if backlog:
         effects.append(f"{counted(backlog, 'message')} queued with no consumer")
-    why = ", and ".join(effects)
+    why, silence = ", and ".join(effects), max(0, team.now - agent.last_seen.timestamp())
     if agent.problem:
         fix = "restore its ledger's disk or database; the agent goes on by itself"
         yield Finding("agents", "critical", f"{name} {agent.problem}", fix, why, name)
     elif not agent.live:
-        title = (
-            f"{name} has been offline for {span(max(0, team.now - agent.last_seen.timestamp()))}"
-        )
+        title = f"{name} has been offline for {span(silence)}"
         fix = f"start {name} with `bus run`, or retire it with `bus agents forget {name}`"
         if agent.standby:
             fix = f"start {name} on its own ledger; if that is lost, `bus run --take-over`"
@@ -202,6 +201,9 @@ def _absence(agent: AgentInfo, team: Team, stuck: int) -> Iterator[Finding]:
     elif backlog:
         title, fix = f"{name} is not reading its queues", f"read the log of {name}"
         yield Finding("queues", "critical", title, fix, why, name)
+    elif (card := team.cards.get(name)) and silence > card.heartbeat + _LATE:
+        title = f"{name} has missed a heartbeat, and was last heard {span(silence)} ago"
+        yield Finding("agents", "warning", title, f"see whether {name} still runs", why, name)
     elif agent.status == "paused":
         queued = sum(q.ready for q in team.queues if q.agent == name and q.kind == "tasks")
         why = f"it leaves {counted(queued, 'task')} in its queue" if queued else "it takes no tasks"

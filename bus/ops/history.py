@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from bus.errors import UnknownTask
 from bus.ops.records import TaskRecord, apply, new_record
+from bus.rules.ids import retry_id
 from bus.wire.events import Event
+from bus.wire.task import State
 
 KEPT_TASKS = 250_000
 SHORT_ID = 8
@@ -55,6 +57,10 @@ class History:
 
     def children(self, record: TaskRecord) -> list[TaskRecord]:
         return self._children.get(record.id, [])
+
+    def retry_for(self, record: TaskRecord) -> TaskRecord | None:
+        failed = record.state is State.FAILED
+        return self.tasks.get(str(retry_id(record.id))) if failed else None
 
     def top_of(self, record: TaskRecord) -> TaskRecord:
         """The root, or the highest task above this one that is still known."""

@@ -22,7 +22,7 @@ from bus.wire.envelope import AgentMessage, stored
 from bus.wire.names import checked_name
 from bus.wire.notes import Control
 from bus.wire.payloads import ControlSignal, Signal
-from bus.wire.task import State
+from bus.wire.task import Budget, State
 
 T = TypeVar("T")
 INTAKE_DAYS = 7
@@ -43,6 +43,12 @@ async def signal_task(
 ) -> Signaled:
     """On anyone's task. `called` is how the words name it."""
     return await _SENDERS[signal](await bus.handle(task_id, scope="team"), reason or None, called)
+
+
+async def retry_task(
+    bus: Bus, task_id: str, reason: str | None, called: str, budget: Budget | None
+) -> Signaled:
+    return await _retry(await bus.handle(task_id, scope="team"), reason or None, called, budget)
 
 
 async def signal_agent(bus: Bus, name: str, signal: Signal, reason: str | None) -> Signaled:
@@ -118,11 +124,13 @@ async def _restated(watch: Watch, since: float, patience: float) -> tuple[CallRo
     return await watch.look()
 
 
-async def _retry(handle: Handle, reason: str | None, called: str) -> Signaled:
+async def _retry(
+    handle: Handle, reason: str | None, called: str, budget: Budget | None = None
+) -> Signaled:
     """Raises Refused for a task that can have no retry."""
     agent = (await handle.status()).agent
     try:
-        retried, confirmed = await _answered(handle, handle.retry(reason))
+        retried, confirmed = await _answered(handle, handle.retry(reason, budget=budget))
     except Unreachable as silence:
         if not (silence.may_arrive and silence.task_id == handle.id):
             raise

@@ -66,6 +66,7 @@ def agent_facts(agent: AgentInfo) -> Facts:
 
 def task_facts(record: TaskRecord, waits: Waits) -> Facts:
     history, wait = waits.history, waits.of(record)
+    retry = history.retry_for(record)
     return {
         "id": record.id,
         "agent": record.agent,
@@ -79,6 +80,7 @@ def task_facts(record: TaskRecord, waits: Waits) -> Facts:
         "root": record.root,
         "conversation": record.conversation or record.id,
         "retry_of": record.retry_of,
+        "retried_as": retry and {"id": retry.id, "state": retry.state.value},
         "trace_id": record.trace,
         "submitted_at": _time(record.submitted_at),
         "accepted_at": _time(record.accepted_at),

@@ -63,7 +63,7 @@ def admit(
     for hop in above:
         turns = hop.budget.turns
         if turns is not None and spent.get(hop.task, Spent()).turns >= turns:
-            why = f"{new.agent} cannot be asked: all {turns} turns are spent"
+            why = f"all {turns} turns are spent, so {new.agent} cannot be asked"
             return Judgement("refusal", _over("turns", why, hop))
     for hop in above:
         places = hop.budget.open_tasks
@@ -136,6 +136,11 @@ def tightest(chain: Sequence[Hop]) -> Budget:
     return result
 
 
+def amended(budget: Budget, changes: Budget | None) -> Budget:
+    """With each limit that `changes` sets, higher or lower."""
+    return budget.model_copy(update=changes.model_dump(exclude_none=True)) if changes else budget
+
+
 def _by_standing(standing: Standing) -> Judgement | None:
     if not standing.live:
         return Judgement("hold", _refusal("hold", "this registration of the owner is not live"))
@@ -151,7 +156,8 @@ def _by_standing(standing: Standing) -> Judgement | None:
 
 
 def _over(limit: str, why: str, hop: Hop, code: str | None = None) -> Failure:
-    fix = f"raise Budget({limit}=) on the call to {hop.agent}, and on that Agent if it sets one"
+    fix = f"raise Budget({limit}=) on the call to {hop.agent}"
+    fix += " or on its retry, and on that Agent if it sets one"
     return _refusal(code or limit, f"{why}; {fix}")
 
 

@@ -65,11 +65,10 @@ def select(
 
 
 def no_route(target: str, team: str, agents: Sequence[AgentInfo]) -> NoRoute:
-    if is_selector(target):
-        known = sorted({selector for agent in agents for selector in _selectors(agent)})
-    else:
-        known = sorted(agent.name for agent in agents)
-    if close := get_close_matches(target.lower(), known, n=1):
+    selectors = sorted({selector for agent in agents for selector in _selectors(agent)})
+    known = selectors if is_selector(target) else sorted(agent.name for agent in agents)
+    unprefixed = [one for one in selectors if one.partition(":")[2] == target.lower()]
+    if close := unprefixed or get_close_matches(target.lower(), known, n=1):
         hint = f"did you mean {close[0]!r}?"
     elif known:
         hint = f"it has {', '.join(known[:_LISTED])}" + (", …" if known[_LISTED:] else "")

@@ -12,7 +12,7 @@ from bus.background import within
 from bus.errors import BusError, Refused, UnknownTask, Unreachable
 from bus.ledger.rows import CallRow, TaskRow
 from bus.rules import ids
-from bus.rules.admission import tightest
+from bus.rules.admission import amended, tightest
 from bus.rules.work import work_of
 from bus.runtime.attempt import Attempt, current_attempt
 from bus.runtime.delegation import delegate_child, delegate_root
@@ -26,7 +26,7 @@ from bus.wire.envelope import AgentMessage, stored
 from bus.wire.failures import describe, revive
 from bus.wire.notes import Control, Receipt
 from bus.wire.payloads import ControlSignal, Signal
-from bus.wire.task import Failure, Origin, State
+from bus.wire.task import Budget, Failure, Origin, State
 
 # Sends a message with this id, and says whether it did. It raises before it writes, or not at all.
 Send = Callable[[Tx, CallRow, UUID], bool]
@@ -55,14 +55,15 @@ async def steer(watch: Watch, text: str, key: str | None) -> None:
     await _once(watch, "steer", send, text, message_id=keyed)
 
 
-async def retry(watch: Watch, reason: str | None) -> Watch:
+async def retry(watch: Watch, reason: str | None, budget: Budget | None) -> Watch:
     def send(tx: Tx, row: CallRow, message_id: UUID) -> bool:
         ours = row.fingerprint is not None  # Then we have the request, to send it anew.
         if ours and (row.ended_at is not None or tx.now >= row.deadline):
             retries.check_can_reopen(row.state if row.ended_at else State.FAILED, bool(row.owned))
             return False
         signal = ControlSignal(signal=Signal.RETRY, reason=reason)
-        note = Control(caller=row.caller, reopen=not ours, missed=row.state == State.FAILED)
+        missed = row.state == State.FAILED
+        note = Control(caller=row.caller, reopen=not ours, missed=missed, budget=budget)
         message = holds.control_message(tx, row, signal, note, message_id)
         tx.post(message, tx.seat.topology.address(row.agent, "mail"), watch.session.queue.name)
         return True
@@ -76,7 +77,7 @@ async def retry(watch: Watch, reason: str | None) -> Watch:
         await watch.until()  # It may have failed a moment ago.
         sent, receipt = await _once(watch, "retry", send)
     if not sent:
-        return await _again(watch)
+        return await _again(watch, budget)
     if receipt and receipt.task:
         return await find_task(watch.participant, receipt.task, "team")
     if receipt is None and row.fingerprint is None and (status.done or row.seq < 0):
@@ -177,15 +178,16 @@ async def _send_and_record(
             raise
 
 
-async def _again(watch: Watch) -> Watch:
+async def _again(watch: Watch, changes: Budget | None) -> Watch:
     """The failed task's request once more, through the same admission as any other."""
     row, request = await watch.commit(lambda tx: (watch.row(tx), tx.store.request(watch.id)))
     message = stored(request)
     work = work_of(message, row.agent, None)
+    budget = work.chain[-1].budget if attempt_at(watch) else tightest(work.chain)
     options = options_of(work) | AnyOptions(
         conversation=row.conversation or row.id,
         deadline=message.ttl.total_seconds() or None,
-        budget=work.chain[-1].budget if attempt_at(watch) else tightest(work.chain),
+        budget=amended(budget, changes),
         origin=work.origin,
         requester=work.requester,
         detached=bool(row.detached),

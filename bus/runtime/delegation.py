@@ -113,6 +113,12 @@ async def _open_root(
         if not row.writes:  # Or else the write has committed, and its task stays, as rejected.
             raise no_route(session, seat.name, order.to.agent_id) from None
     _warn_if_offline(participant, row, trace)
+    if row.state == State.FAILED and options.get("key") is not None:
+        log.warning(
+            "this key names task %s, which had already failed; to go on from its finished steps, "
+            "use handle.retry() or `bus retry`",
+            row.id,
+        )
     return Watch(participant, row.id), is_new
 
 

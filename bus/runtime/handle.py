@@ -20,7 +20,7 @@ from bus.runtime.watch import Watch
 from bus.transactions import caller, prompts
 from bus.wire import codec
 from bus.wire.notes import MAX_STEERING_TEXT, Answer
-from bus.wire.task import Prompt
+from bus.wire.task import Budget, Prompt
 
 log = logging.getLogger("bus")
 T = TypeVar("T")
@@ -112,9 +112,14 @@ class Handle:
         return (await self._watch.look())[1]
 
     @blocking_in_threads
-    async def retry(self, reason: str | None = None) -> "Handle":
-        """Replay an open task. For a failed one, open a new task that keeps its finished steps."""
-        watch = await controls.retry(self._watch, _short(reason))
+    async def retry(self, reason: str | None = None, *, budget: Budget | None = None) -> "Handle":
+        """Replay an open task. For a failed one, open a new task that keeps its finished steps.
+
+        The limits that `budget` sets replace the failed task's.
+        """
+        if not isinstance(budget, Budget | None):
+            raise InvalidMessage("budget= takes a Budget(...)")
+        watch = await controls.retry(self._watch, _short(reason), budget)
         return self if watch is self._watch else Handle(watch)
 
     @blocking_in_threads

@@ -249,7 +249,8 @@ class Runner:
             return handler, (handler.data.validate_json(codec.dump(work.data)),)
         except Exception as error:
             why = codec.explain(error) if isinstance(error, ValidationError) else repr(error)
-            raise Refused(f"the task's data is not valid: {why}", code="invalid_data") from None
+            fault = "is not valid" if work.data is not None else "is missing (data=, or --data)"
+            raise Refused(f"the task's data {fault}: {why}", code="invalid_data") from None
 
     def _time_up(self, attempt: Attempt) -> None:
         _finish(attempt, deadline_passed(self._agent.name, str(attempt.work.id)))

@@ -11,6 +11,7 @@ from bus.runtime.orders import FollowUpOptions
 from bus.runtime.status import Update
 from bus.sync.connection import Connection
 from bus.sync.process import Connector
+from bus.wire.task import Budget
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -74,9 +75,9 @@ class Handle:
                     return
                 after = update.seq
 
-    def retry(self, reason: str | None = None) -> "Handle":
+    def retry(self, reason: str | None = None, *, budget: Budget | None = None) -> "Handle":
         """Replay an open task. For a failed one, open a new task that keeps its finished steps."""
-        return self._leads_to(lambda handle: handle.retry(reason))
+        return self._leads_to(lambda handle: handle.retry(reason, budget=budget))
 
     def follow_up(self, text: str = "", **options: Unpack[FollowUpOptions]) -> "Handle":
         """Open the next task of this conversation. It starts when those before it have ended."""

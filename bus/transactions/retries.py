@@ -9,7 +9,7 @@ import orjson
 from bus.errors import Refused
 from bus.ledger.rows import TaskRow
 from bus.rules import ids
-from bus.rules.admission import tightest
+from bus.rules.admission import amended, tightest
 from bus.rules.work import Work, work_of
 from bus.settings import LONGEST
 from bus.transactions import conversations, reports, sharing
@@ -17,7 +17,7 @@ from bus.transactions.tx import Tx
 from bus.wire.envelope import AgentMessage, MessageType, compose, stored, via
 from bus.wire.names import folded
 from bus.wire.notes import Control, Terms
-from bus.wire.task import Hop, State
+from bus.wire.task import Budget, Hop, State
 
 EARLIER = "earlier"  # The memo with the ids of the failed tasks that this one retries.
 KEPT = "kept "  # Before the name of a step that one of those finished.
@@ -26,9 +26,12 @@ _MOST_EARLIER = 100
 
 def on_retry(tx: Tx, row: TaskRow | None, message: AgentMessage) -> UUID | None:
     """Returns the new task's id, if there is one. Raises Refused, before it writes anything."""
+    note = message.bus if isinstance(message.bus, Control) else None
+    budget = note.budget if note else None
+    if budget and (row is None or row.ended_at is None):
+        raise Refused("an open task keeps its budget; give a new one once it has failed")
     if row is None:  # Still in the queue, so its first attempt is yet to come.
         return None
-    note = message.bus if isinstance(message.bus, Control) else None
     seen = f"{row.id}/{ids.derive(folded(message.sender.agent_id), str(message.id))}"
     for earlier in tx.store.notices(seen, "retry"):
         return UUID(earlier) if earlier else None
@@ -41,7 +44,7 @@ def on_retry(tx: Tx, row: TaskRow | None, message: AgentMessage) -> UUID | None:
         raise Refused("the task has ended", code="ended")
     else:
         sender = folded(message.sender.agent_id)
-        new_id = _reopen(tx, row, sender, missed=bool(note and note.missed))
+        new_id = _reopen(tx, row, sender, budget, missed=bool(note and note.missed))
         if note is None and (reply_to := via(message).reply_to):
             reports.watch(
                 tx, f"{new_id}/{row.sender}", reply_to, row.expires_at, reports.BARE_WATCHER
@@ -92,7 +95,7 @@ def fork_needs_its_parent() -> Refused:
     return Refused("a fork runs only beneath a task of its agent; retry its parent", code="fork")
 
 
-def _reopen(tx: Tx, row: TaskRow, sender: str, *, missed: bool) -> UUID:
+def _reopen(tx: Tx, row: TaskRow, sender: str, changes: Budget | None, *, missed: bool) -> UUID:
     """As a root, and through the queue like any other. Its first parent has seen it fail."""
     request = tx.store.request(row.ref)
     if not request:
@@ -106,9 +109,10 @@ def _reopen(tx: Tx, row: TaskRow, sender: str, *, missed: bool) -> UUID:
     new_id = ids.retry_id(row.id)
     allowed = (work.deadline or 0) - old.timestamp.timestamp()
     allowed = allowed if allowed > 0 else tx.seat.tuning.deadline
+    budget = amended(tightest(work.chain), changes)
     fresh = {
         "deadline": datetime.fromtimestamp(tx.now + min(allowed, LONGEST), UTC),
-        "chain": (Hop(task=new_id, agent=tx.seat.name, budget=tightest(work.chain)),),
+        "chain": (Hop(task=new_id, agent=tx.seat.name, budget=budget),),
         "retry_of": work.id,
         "conversation": row.conversation or row.id,
     }

@@ -7,7 +7,18 @@ from pydantic import Field, StrictBool, field_validator
 
 from bus.wire.fields import I64, Count, Json, Model, Timestamp, optional
 from bus.wire.payloads import Expectations
-from bus.wire.task import Assignment, Failure, Hop, Key, Label, ModelRoute, Origin, Prompt, State
+from bus.wire.task import (
+    Assignment,
+    Budget,
+    Failure,
+    Hop,
+    Key,
+    Label,
+    ModelRoute,
+    Origin,
+    Prompt,
+    State,
+)
 
 VERSION = 1
 MAX_STEERING_TEXT = 65_536
@@ -115,6 +126,7 @@ class Control(_Note):
     answers: Count = 0  # The highest `permit` that an owner's ruling answers.
     reopen: StrictBool = False  # A Retry may open a new task, if this one has failed.
     missed: StrictBool = optional(False)  # It completed, and then failed its expectations.
+    budget: Budget | None = optional()  # Limits that the new task has in place of the old one's.
     words: str | None = optional()  # Who paused it and why, when another repeats that.
 
 

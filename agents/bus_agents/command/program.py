@@ -1,5 +1,6 @@
 """What to run: checked once at start-up, and again with each task's text and variables."""
 
+import logging
 import os
 import re
 import shutil
@@ -12,7 +13,9 @@ from typing import Self
 from bus import Refused, SetupError, Task
 from bus_agents.command.withholding import Secrets
 
+log = logging.getLogger("bus")
 TEXT = "{text}"
+_PLACEHOLDER = re.compile(r"(--\w[\w-]*=)?\{(txt|test|input|prompt|task|query)\}")
 _TEXT_ARGUMENT = re.compile(r"(--\w[\w-]*=)?\{text\}")
 # The words before a shell's script: the shell, then only options, with -c among them.
 _SHELL_SCRIPT_NEXT = re.compile(
@@ -148,6 +151,8 @@ def _words(argv: Sequence[str | os.PathLike[str]]) -> tuple[str, ...]:
 def _place_of_text(words: Sequence[str]) -> int | None:
     places = [place for place, word in enumerate(words) if TEXT in word.lower()]
     if not places:
+        for word in filter(_PLACEHOLDER.fullmatch, words):
+            log.warning("%s is passed as it is; the task's text goes where %s stands", word, TEXT)
         return None
     # Inside a longer argument, such as a script, the text could become code.
     if len(places) > 1 or places == [0] or not _TEXT_ARGUMENT.fullmatch(words[places[0]]):
