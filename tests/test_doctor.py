@@ -64,6 +64,7 @@ def troubles(findings):
         ({"queues": [BACKLOG]}, "queues", 2),
         ({"cards": last_card(running=1, heartbeat=8)}, None, 0),
         ({"cards": last_card(heartbeat=5)}, "agents", 1),
+        ({"cards": last_card(heartbeat=5), "heard": False}, None, 0),
         *(
             ({"agents": [DOWN], "cards": last_card(**{work: 1})}, "agents", 2)
             for work in ("running", "waiting", "open", "unsent")

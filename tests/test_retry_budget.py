@@ -64,3 +64,26 @@ async def test_an_open_task_keeps_its_budget(any_broker):
         await handle.wait()
         with pytest.raises(Refused, match="an open task keeps its budget"):
             await handle.retry(budget=Budget(turns=9))
+
+
+async def test_a_retry_that_failed_too_and_a_child_retried_with_its_parent(rabbitmq):
+    async def lead(task):
+        return await task.ask("broken")
+
+    def broken(task):
+        raise ValueError("still broken")
+
+    agents = [agent_with("lead", lead), agent_with("broken", broken)]
+    async with connect(name="api", agents=agents) as bus:
+        first = await bus.delegate("lead")
+        await first.wait()
+        second = await first.retry()
+        await second.wait()
+        again = await command("retry", first.id, "--turns", 9, "--as", "api")
+        assert (again.out.strip(), "has failed too" in again.err) == (second.id, True)
+
+        async def both_lead_to_their_retries():
+            tree = json.loads((await command("show", first.id, "--json")).succeeded())["tree"]
+            return [(row["retried_as"] or {}).get("state") for row in tree] == ["failed"] * 2
+
+        await eventually(both_lead_to_their_retries)

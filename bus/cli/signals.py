@@ -47,7 +47,7 @@ def retry(
 
     The start of an ID is enough.
     """
-    budget = Budget(turns=turns, tokens=tokens) if turns or tokens else None
+    budget = Budget(turns=turns, tokens=tokens)
 
     async def send() -> Signaled:
         async with connect(name=caller) as bus:

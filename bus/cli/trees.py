@@ -111,7 +111,8 @@ def _branches(depths: list[int]) -> list[tuple[str, str]]:
 def _detail(task: Facts) -> Styled:
     news = task["why"] or (task["error"] and task["error"]["message"])
     if retry := task["retried_as"]:
-        news = f"retried as {retry['id'][:SHORT_ID]} ({retry['state']}): {news}"
+        again = f"retried as {retry['id'][:SHORT_ID]} ({retry['state']})"
+        news = f"{again}: {news}" if news else again
     words = " · ".join(filter(None, [news, clip(task["text"] or "", 40 if news else 80)]))
     if task["stuck"]:
         return Styled(f"STUCK: {words}", "bold red")

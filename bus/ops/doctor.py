@@ -52,7 +52,7 @@ async def _observe(bus: Bus, seen: Observed) -> None:
 def team_of(bus: Bus, agents: list[AgentInfo], queues: list[QueueInfo]) -> Team:
     members = filter(None, (session_of(bus).directory.member(agent.name) for agent in agents))
     cards = {member.owner.name: member.owner for member in members}
-    return Team(bus.team, time.time(), agents, queues, cards)
+    return Team(bus.team, time.time(), agents, queues, cards, session_of(bus).directory.is_current)
 
 
 async def _skews(session: Session) -> dict[str, float]:

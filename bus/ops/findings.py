@@ -44,6 +44,7 @@ class Team:
     agents: Sequence[AgentInfo]
     queues: Sequence[QueueInfo] = ()
     cards: Mapping[str, Card] = field(default_factory=dict)
+    heard: bool = True  # False while we are cut off, when silence says nothing of an agent.
 
 
 @dataclass
@@ -201,7 +202,7 @@ def _absence(agent: AgentInfo, team: Team, stuck: int) -> Iterator[Finding]:
     elif backlog:
         title, fix = f"{name} is not reading its queues", f"read the log of {name}"
         yield Finding("queues", "critical", title, fix, why, name)
-    elif (card := team.cards.get(name)) and silence > card.heartbeat + _LATE:
+    elif team.heard and (card := team.cards.get(name)) and silence > card.heartbeat + _LATE:
         title = f"{name} has missed a heartbeat, and was last heard {span(silence)} ago"
         yield Finding("agents", "warning", title, f"see whether {name} still runs", why, name)
     elif agent.status == "paused":

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 
 from bus.errors import UnknownTask
 from bus.ops.records import TaskRecord, apply, new_record
-from bus.rules.ids import retry_id
 from bus.wire.events import Event
-from bus.wire.task import State
 
 KEPT_TASKS = 250_000
 SHORT_ID = 8
@@ -22,6 +20,7 @@ class History:
         self.forgotten = 0
         self._kept = kept
         self._children: dict[str, list[TaskRecord]] = {}
+        self._retries: dict[str, TaskRecord] = {}  # The latest, by the task that it retries.
 
     def add(self, event: Event) -> TaskRecord:
         record = self.tasks.get(event.task)
@@ -29,8 +28,11 @@ class History:
             if len(self.tasks) >= self._kept:
                 self._forget_oldest()
             record = self.tasks[event.task] = new_record(event)
-        parent = record.parent
+        parent, retry_of = record.parent, record.retry_of
         apply(record, event)
+        if record.retry_of != retry_of:
+            self._unlink_retry(record, retry_of)
+            self._link_retry(record)
         if record.parent != parent:
             self._unlink(record, parent)
             if record.parent:
@@ -59,8 +61,7 @@ class History:
         return self._children.get(record.id, [])
 
     def retry_for(self, record: TaskRecord) -> TaskRecord | None:
-        failed = record.state is State.FAILED
-        return self.tasks.get(str(retry_id(record.id))) if failed else None
+        return self._retries.get(record.id)
 
     def top_of(self, record: TaskRecord) -> TaskRecord:
         """The root, or the highest task above this one that is still known."""
@@ -106,7 +107,17 @@ class History:
             del self.tasks[record.id]
             self.open.pop(record.id, None)
             self._unlink(record, record.parent)
+            self._unlink_retry(record, record.retry_of)
         self.forgotten += count
+
+    def _link_retry(self, record: TaskRecord) -> None:
+        if record.retry_of:
+            known = self._retries.get(record.retry_of, record)
+            self._retries[record.retry_of] = max(known, record, key=lambda r: r.submitted_at)
+
+    def _unlink_retry(self, record: TaskRecord, retry_of: str | None) -> None:
+        if retry_of and self._retries.get(retry_of) is record:
+            del self._retries[retry_of]
 
     def _unlink(self, record: TaskRecord, parent: str | None) -> None:
         if parent:

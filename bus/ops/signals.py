@@ -137,7 +137,10 @@ async def _retry(
         then = f"; if the task has failed, the new one will be {retry_id(handle.id)}"
         return _unconfirmed("retry", called, agent, then)
     if retried.id != handle.id:
-        return Signaled(True, f"{called} had failed, and is retried as a new task", retried.id)
+        words = f"{called} had failed, and is retried as a new task"
+        if (await retried.status()).state is State.FAILED:
+            words += ", which has failed too; a task has one retry, so to go on, retry the new one"
+        return Signaled(True, words, retried.id)
     if not confirmed:
         return _unconfirmed("retry", called, agent)
     return Signaled(True, f"{called} is retried: any attempt under way is interrupted and replayed")

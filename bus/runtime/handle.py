@@ -119,7 +119,8 @@ class Handle:
         """
         if not isinstance(budget, Budget | None):
             raise InvalidMessage("budget= takes a Budget(...)")
-        watch = await controls.retry(self._watch, _short(reason), budget)
+        changes = None if budget == Budget() else budget
+        watch = await controls.retry(self._watch, _short(reason), changes)
         return self if watch is self._watch else Handle(watch)
 
     @blocking_in_threads
