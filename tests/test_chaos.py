@@ -35,7 +35,12 @@ def test_a_short_run_has_no_violation():
 @pytest.mark.parametrize(("sabotage", "rule"), [("outbox", "ending"), ("duplicates", "repeat")])
 async def test_the_checker_notices_sabotage(bus_private_broker, tmp_path, sabotage, rule):
     plan = make_plan(seed=2, tasks=120, kills=3, spare=(BROKER, CALLER, "leaf.replica"))
-    result = await Run(plan, bus_private_broker, tmp_path, sabotage=sabotage, patience=4).result()
+    # Sabotage does harm only if a kill finds mail in flight, and now and then all three miss.
+    for attempt in "abc":
+        (folder := tmp_path / attempt).mkdir()
+        result = await Run(plan, bus_private_broker, folder, sabotage=sabotage, patience=4).result()
+        if result.violations:
+            break
     assert rule in {violation.rule for violation in result.violations}
 
 
