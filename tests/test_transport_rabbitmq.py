@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import os
+import socket
 import struct
+from base64 import b64encode
 
 import aiormq
 import pytest
@@ -184,12 +186,21 @@ def nested_tables(levels):
     return headers
 
 
+def direct_reply_to(pid):
+    return short(b"amq.rabbitmq.reply-to." + pid + b".key")
+
+
+PID = b"\x83Xw" + short(b"reply@1234") + struct.pack(">III", 700, 0, 1)
 # Property flags and their bytes, as clients in other languages are free to write them.
 ODD_PROPERTIES = {
     "none": (0, b""),
     "binary correlation_id": (0x0400, short(b"\xff\xfe\x00")),
     "binary reply_to": (0x0200, short(b"\xff" * 255)),
-    "stale direct reply_to": (0x0200, short(b"amq.rabbitmq.reply-to.x.y")),
+    "garbled direct reply_to": (0x0200, direct_reply_to(b"x")),
+    "direct reply_to of no term": (0x0200, direct_reply_to(b64encode(b"text"))),
+    "direct reply_to of no pid": (0x0200, direct_reply_to(b64encode(b"\x83a\x01"))),
+    "direct reply_to cut short": (0x0200, direct_reply_to(b64encode(PID[:-1]))),
+    "stale direct reply_to": (0x0200, direct_reply_to(b64encode(PID))),
     "binary message_id": (0x0080, short(b"\xff" * 255)),
     "empty message_id": (0x0080, short(b"")),
     "nanosecond timestamp": (0x0040, struct.pack(">Q", 1_773_303_330 * 10**9)),
@@ -251,6 +262,38 @@ async def test_odd_properties_from_a_foreign_client_stop_no_agent(fragile_broker
         assert (await bus.request("echo", "next")).value == "next"
     assert seen == [*ODD_PROPERTIES, "build.?", "next"]
     assert "lost the" not in caplog.text
+
+
+async def test_a_foreign_client_is_answered_by_direct_reply_to(fragile_broker, bus_team):
+    replies, direct = asyncio.Queue(), "amq.rabbitmq.reply-to"
+    async with connect(agents=[echo_agent([])]), amqp() as channel:
+        raw = await channel.get_underlay_channel()
+        await raw.basic_consume(direct, replies.put, no_ack=True)
+        await raw.basic_publish(
+            AgentMessage.new("rust", "echo", "hello").to_json(),
+            exchange=f"bus.{bus_team}.agents",
+            routing_key="echo",
+            properties=aiormq.spec.Basic.Properties(reply_to=direct),
+        )
+        reply = await asyncio.wait_for(replies.get(), 10)
+    assert AgentMessage.from_json(reply.body).value == "hello"
+
+
+async def test_a_reset_while_tls_starts_points_at_the_certificates():
+    async def reset(reader, writer):
+        await reader.read(1)
+        at_once = struct.pack("ii", 1, 0)
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+        writer.transport.abort()
+
+    async with await asyncio.start_server(reset, "127.0.0.1", 0) as server:
+        place = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        with pytest.raises(SetupError, match=r"TLS.*certfile"):
+            async with connect(f"amqps://{place}/"):
+                pass
+        with pytest.raises(Unreachable, match="cannot reach"):
+            async with connect(f"amqp://{place}/"):
+                pass
 
 
 @pytest.mark.parametrize(

@@ -188,6 +188,10 @@ def _with_heartbeat(url: str, seconds: float) -> str:
     return f"{url}{'&' if query else '?'}heartbeat={max(1, round(seconds))}"
 
 
+def _is_tls(url: str) -> bool:
+    return urlsplit(url).scheme == "amqps"
+
+
 def _connect_error(url: str, error: BaseException) -> BusError:
     broker = broker_label(url)
     cause = error.__cause__ or error
@@ -197,7 +201,9 @@ def _connect_error(url: str, error: BaseException) -> BusError:
     if "Connection.OpenOk" in str(error) or isinstance(error, aiormq.ConnectionNotAllowed):
         fix = "create the vhost, or give this user permissions on it"
         return SetupError(f"{broker} has no such vhost for this user; {fix}", code="vhost_refused")
-    if isinstance(cause, ssl.SSLError | FileNotFoundError):
+    # TLS 1.3 turns a client's certificate down after the handshake, and a reset can hide the alert.
+    cut_off = isinstance(cause, ConnectionResetError | BrokenPipeError)
+    if isinstance(cause, ssl.SSLError | FileNotFoundError) or (cut_off and _is_tls(url)):
         fix = "check the port, and the cafile, certfile and keyfile in the URL's query"
         return SetupError(f"TLS with {broker} failed ({cause}); {fix}", code="tls")
     if isinstance(error, TimeoutError):

@@ -11,6 +11,7 @@ from aiormq import spec
 from tenacity import AsyncRetrying, retry_if_exception_type
 
 from bus.background import Background, happens
+from bus.transport import direct_reply
 from bus.transport.base import LinkLost, Nacked, NotSent, Unroutable
 from bus.transport.frames import publishing
 from bus.transport.link import BACKOFF, FAULTS, Link, close_quietly
@@ -80,6 +81,7 @@ class _Window:
         self.room = asyncio.Event()
         self.empty = asyncio.Event()
         self.empty.set()
+        self._version = str(channel.connection.server_properties.get("version"))
         self._count = self._bytes = 0
         self._by_tag: dict[int, tuple[str, int]] = {}  # Each one's id and size, oldest first.
         self._by_id: dict[str, asyncio.Future[None]] = {}
@@ -96,6 +98,9 @@ class _Window:
     def send(self, parcel: Parcel) -> asyncio.Future[None]:
         channel, message_id = self.traffic.channel, parcel.message_id or uuid4().hex
         confirm: asyncio.Future[None] = channel.loop.create_future()
+        if direct_reply.crashes(self._version, parcel.address):
+            _fail(confirm, Unroutable(parcel.address.key))
+            return confirm
         try:
             most = channel.max_content_size
             self.traffic.write(*publishing(parcel, message_id, time.time(), channel.number, most))
