@@ -112,14 +112,15 @@ async def test_python_asks_node(node, rabbitmq):
 
 
 async def test_a_task_outlives_a_killed_node_agent(node, rabbitmq):
-    async def queue_is(state):
-        return await queue_state(f"bus.{rabbitmq}.tasks.shouter") == state
+    async def back_in_the_queue():
+        # The kill may also have come before the later task's ack.
+        return await queue_state(f"bus.{rabbitmq}.tasks.shouter") in ((1, 0), (2, 0))
 
     first = await shouter(node)
     async with connect() as bus:
         handle = await bus.delegate("shouter", "again", data={"wait_ms": 2000})
         await bus.ask("shouter", "a later task, so the first has been taken")
         first.kill()
-        await eventually(lambda: queue_is((1, 0)))
+        await eventually(back_in_the_queue)
         await shouter(node)
         assert await handle.result() == "AGAIN"
