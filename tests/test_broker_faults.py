@@ -48,12 +48,36 @@ async def test_an_agent_outlives_a_killed_broker_and_a_failed_send_stays_unsent(
         assert 1.9 < time.monotonic() - began < 5
         assert not caught.value.may_arrive
         await asyncio.to_thread(fragile_broker.start)
-        assert (await bus.request("worker", "after", send_timeout=30, ttl=60)).value == "after"
+        # While its streams recover, the broker may close a connection again, before an ack.
+        reply = await bus.request("worker", "after", mode="ExactlyOnce", send_timeout=30, ttl=60)
+        assert reply.value == "after"
         assert await bus.ask("worker", "task", deadline=60) == "task"
         for lane in ("inbox", "tasks", "mail"):
             await settles(f"bus.{bus_team}.{lane}.worker", 0, 1)
     assert worker.alive
     assert journal.lines() == ["began after", "ended after", "began task", "ended task"]
+
+
+async def test_a_connection_that_the_broker_closes_is_explained_and_repeats_only_at_least_once(
+    fragile_broker, bus_team, journal, spawn
+):
+    orders = ("AtLeastOnce", "ExactlyOnce", "task")
+    journal.hold(*orders)
+    worker = await spawn(WORKER).says("serving")
+    async with connect() as bus:
+        modes = orders[:2]
+        replies = asyncio.gather(*(bus.request("worker", m, mode=m, ttl=60) for m in modes))
+        handle = await bus.delegate("worker", "task")
+        for order in orders:
+            await journal.seen(f"began {order}")
+        await ctl(fragile_broker, "close_all_connections", "for repairs")
+        await eventually(lambda: journal.counts()["began AtLeastOnce"] == 2)
+        await settles(f"bus.{bus_team}.inbox.worker", 0, 1)
+        journal.release(*orders)
+        assert tuple(reply.value for reply in await replies) == modes
+        assert await handle.result() == "task"
+    assert [journal.counts()[f"began {order}"] for order in orders] == [2, 1, 1]
+    assert "(consuming): the broker said 'CONNECTION_FORCED - for repairs'" in worker.stderr
 
 
 async def test_an_agent_is_not_ready_while_the_broker_keeps_its_channel_closed(

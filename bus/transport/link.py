@@ -166,10 +166,12 @@ class Link:
     async def _supervise(self) -> None:
         while True:
             assert self._raw
-            await asyncio.wait([self._raw.closing])
+            closing = self._raw.closing
+            await asyncio.wait([closing])
             self._up.clear()
             self.since, self.problem = None, "the connection to the broker was lost"
-            log.warning("lost the broker connection (%s); reconnecting", self._purpose)
+            reason = _reason_given(closing)
+            log.warning("lost the broker connection (%s)%s; reconnecting", self._purpose, reason)
             if self._connection:
                 self._background.spawn(close_quietly(self._connection))
             self._urls.append(self._urls.pop(0))  # A frozen node would only keep us waiting again.
@@ -178,6 +180,13 @@ class Link:
             )
             log.info("reconnected to the broker (%s)", self._purpose)
             self._on_reconnect()
+
+
+def _reason_given(closing: asyncio.Future[object]) -> str:
+    error = None if closing.cancelled() else closing.exception()
+    if isinstance(error, aiormq.ConnectionClosed) and error.args:
+        return f": the broker said {error.args[-1]!r}"
+    return ""
 
 
 def _with_heartbeat(url: str, seconds: float) -> str:
