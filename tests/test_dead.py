@@ -27,7 +27,7 @@ from bus.wire.stamps import restamped
 from bus.wire.topology import to_queue
 from programs.cli_agents import single, worker
 from programs.cli_driver import UUID, Terminal, bus
-from support import agent_with, amqp, dead_letters, eventually, list_dead, queue_state
+from support import PROGRAMS, agent_with, amqp, dead_letters, eventually, list_dead, queue_state
 
 
 async def put(queue, *messages):
@@ -276,15 +276,14 @@ async def test_a_replay_that_is_killed_loses_nothing(rabbitmq, spawn):
         inbox = await channel.get_queue(await make_queue(team))
         await post(team, *(letter(team, message) for message in messages))
         arrived = set()
-        process = spawn("-m", "bus", "dead", "replay", "--yes")
+        process = spawn(PROGRAMS / "replay_crash.py", "dead", "replay", "--yes")
 
         async def take(delivery):
             arrived.add(delivery.message_id)
-            if len(arrived) == 50:
-                process.kill()
 
         await inbox.consume(take, no_ack=True)
         assert await process.exit_code() == -9
+        await eventually(lambda: len(arrived) >= 50)
         assert len(arrived) < len(messages)
 
         async def all_have_arrived():

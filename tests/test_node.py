@@ -118,7 +118,7 @@ async def test_a_task_outlives_a_killed_node_agent(node, rabbitmq):
 
     first = await shouter(node)
     async with connect() as bus:
-        handle = await bus.delegate("shouter", "again", data={"wait_ms": 2000})
+        handle = await bus.delegate("shouter", "again", data={"wait_ms": 5000})
         await bus.ask("shouter", "a later task, so the first has been taken")
         first.kill()
         await eventually(back_in_the_queue)

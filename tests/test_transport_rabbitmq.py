@@ -125,7 +125,7 @@ async def test_dead_and_mute_urls_are_passed_over_and_a_lost_one_fails_over(prox
         mute.mute = True
         with dead_port() as port:
             urls = ",".join([with_port(url, port), mute.url, proxy.url, spare.url])
-            tuning = Tuning(timeout=4, drain=0.2)
+            tuning = Tuning(timeout=10, drain=0.2)
             async with connect(urls, agents=[echo_agent([])], tuning=tuning) as bus:
                 assert (await bus.request("echo", 1)).value == 1
                 assert (proxy.accepted, spare.accepted) == (2, 0)

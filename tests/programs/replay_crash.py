@@ -1,0 +1,20 @@
+"""The bus command, killed once the broker has confirmed its fiftieth message."""
+
+import itertools
+import os
+import signal
+
+from bus.cli import main
+from bus.runtime.post import Post
+
+deliver, confirmed = Post.deliver, itertools.count(1)
+
+
+async def deliver_or_die(*arguments, **options):
+    await deliver(*arguments, **options)
+    if next(confirmed) == 50:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+Post.deliver = deliver_or_die
+main()
